@@ -1,0 +1,73 @@
+// Distances and their gradients: exactly, from differences, or faster, from |x|^2 + |y|^2 - 2 x.y.
+
+// A squared distance below this share of the squared norms has lost too many bits to cancellation.
+constexpr double kCancellationThreshold = 1.0 / 16;
+
+// tile[j][i] = sum over k of metric[k] (x_ik - y_jk) (u_ik - v_jk). Unless kGeneral, u = x, v = y and metric
+// = 1.
+template <bool kGeneral, class T>
+void exact_distances(const T* x, const T* y, const T* u, const T* v, const T* metric, std::int64_t width,
+                     int rows, T* tile) {
+  constexpr int kRows = kGeneral ? 2 : 3, kVectors = 3;
+  for (std::int64_t first = 0; first < width; first += kDepth) {
+    const std::int64_t last = std::min(width, first + kDepth);
+    for (int j = 0; j < rows; j += kRows) {
+      for (int i = 0; i < kTile; i += kVectors * kLanes<T>) {
+        Vec<T> sums[kRows][kVectors] = {};
+        for (std::int64_t k = first; k < last; ++k) {
+          KME_UNROLL for (int r = 0; r < kRows; ++r) {
+            KME_UNROLL for (int c = 0; c < kVectors; ++c) {
+              const std::int64_t lane = k * kTile + i + c * kLanes<T>, row = k * kTile + j + r;
+              const Vec<T> gap = load(x + lane) - y[row];
+              sums[r][c] += kGeneral ? gap * metric[k] * (load(u + lane) - v[row]) : gap * gap;
+            }
+          }
+        }
+        KME_UNROLL for (int r = 0; r < kRows; ++r) {
+          KME_UNROLL for (int c = 0; c < kVectors; ++c) {
+            T* target = tile + (j + r) * kTile + i + c * kLanes<T>;
+            store(target, first ? load(target) + sums[r][c] : sums[r][c]);
+          }
+        }
+      }
+    }
+  }
+}
+
+// Turns a tile of dot products into squared distances. Returns false if cancellation spoiled any.
+template <class T>
+bool expand_distances(const T* x_norms, const T* y_norms, int rows, T* tile) {
+  Bits<T> sound = ~Bits<T>{};
+  for (int j = 0; j < rows; ++j) {
+    const T y_norm = y_norms[j];
+    KME_UNROLL for (int i = 0; i < kTile; i += kLanes<T>) {
+      const Vec<T> norms = load(x_norms + i) + y_norm, q = norms - T(2) * load(tile + j * kTile + i);
+      sound &= Bits<T>(q - T(kCancellationThreshold) * norms >= 0);  // false for NaN and for overflow
+      store(tile + j * kTile + i, q);
+    }
+  }
+  for (int lane = 0; lane < kLanes<T>; ++lane) {
+    if (!sound[lane]) return false;
+  }
+  return true;
+}
+
+// sums_i += sum over j of tile[j][i] (y_j - x_i)
+template <class T>
+void add_weighted_gaps(const T* tile, int rows, const T* x, const T* y, std::int64_t width, T* sums) {
+  for (std::int64_t k = 0; k < width; ++k, x += kTile, y += kTile) {
+    add_over_rows(rows, sums + k * kTile,
+                  [=](int j, int i) { return load(tile + j * kTile + i) * (y[j] - load(x + i)); });
+  }
+}
+
+// moments[k] += copies * sum over i and j of tile[j][i] (x_ik - y_jk) (u_ik - v_jk)
+template <class T>
+void add_moments(const T* tile, int rows, const T* x, const T* y, const T* u, const T* v, std::int64_t width,
+                 int copies, double* moments) {
+  for (std::int64_t k = 0; k < width; ++k, x += kTile, y += kTile, u += kTile, v += kTile) {
+    moments[k] += copies * sum_entries<T>(rows, [=](int j, int i) {
+                    return load(tile + j * kTile + i) * (y[j] - load(x + i)) * (v[j] - load(u + i));
+                  });
+  }
+}

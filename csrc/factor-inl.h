@@ -1,0 +1,218 @@
+// One factor on one block: its packed operands, its current tile, and its private gradient sums.
+
+// Up to this width, differences are about as fast as a matrix product, and cancellation is frequent.
+constexpr int kNarrowWidth = 8;
+
+// Where the gradients of a form go, by slot.
+struct Gradients {
+  std::vector<Totals*> by_slot;
+  Totals* operator[](int slot) const { return slot == kAbsent ? nullptr : by_slot[slot]; }
+};
+
+// A tile of weights as one side sees it: that side's points along the lanes, the other's along the rows.
+template <class T>
+struct Oriented {
+  const T* weights;
+  int rows, own_tile, other_tile;
+};
+
+template <class T>
+class FactorBlock {
+ public:
+  // The current tile, zero outside its region. f' is slope_scale() * slopes, and null slopes stand for ones.
+  const T *values, *slopes;
+
+  FactorBlock(const Factor& factor, const Call& call, const Gradients& gradients, const Block& block,
+              Scratch& scratch)
+      : factor_(factor),
+        block_(block),
+        width_(call.operands[factor.x].width),
+        metric_gradient_(gradients[factor.metric]) {
+    read_metric(call, scratch);
+    x_ = read_side(call, gradients, scratch, block.x, factor.x, factor.u, factor.x_offset);
+    y_ = read_side(call, gradients, scratch, block.y, factor.y, factor.v, factor.y_offset);
+    if (factor.argument == Argument::kDistance && width_ > kNarrowWidth) centre(scratch);
+    if (metric_gradient_) moments_ = scratch.take_zeros<double>(width_);
+
+    const Profile& profile = factor.profile;
+    const bool single = profile.rates.size() == 1;
+    identity_ = single && profile.family == Family::kPower && profile.power == 1 && profile.offset == 0 &&
+                profile.weights[0] == 1 && profile.rates[0] == 1 && stretch_ == 1;
+    own_slope_ = single && profile.family == Family::kExp;
+    // Each step overwrites the tile of the step before, where it can, to stay in L1.
+    q_ = scratch.take<T>(kTileSize);
+    raw_ = identity_ || (single && !metric_gradient_) ? q_ : scratch.take<T>(kTileSize);
+    slopes_ = needs_slopes() && !identity_ && !own_slope_ ? scratch.take<T>(kTileSize) : nullptr;
+    values_ = x_.offsets && (needs_slopes() || identity_) ? scratch.take<T>(kTileSize) : raw_;
+    values = values_;
+    slopes = own_slope_ ? raw_ : slopes_;
+  }
+
+  bool needs_slopes() const { return x_.needs_slopes() || y_.needs_slopes() || metric_gradient_; }
+  bool needs_slopes(bool on_y) const { return (on_y ? y_ : x_).needs_slopes(); }
+  bool needs_offset_sums(bool on_y) const { return bool((on_y ? y_ : x_).offset_sums); }
+
+  void evaluate(int x_tile, int y_tile, const Region& region) {
+    fill_argument(x_tile, y_tile, region.rows);
+    if (!identity_) evaluate_profile(factor_.profile, stretch_, q_, raw_, slopes_, region.rows);
+    if (x_.offsets) subtract_offsets(raw_, x_.offsets[x_tile], y_.offsets[y_tile], values_, region.rows);
+    zero_outside(region, values_);
+    if (slopes && slopes != values) zero_outside(region, own_slope_ ? raw_ : slopes_);
+  }
+
+  // The weights are the slopes times the other factors.
+  void add_point_gradients(bool on_y, const Oriented<T>& tile) {
+    const Side &own = on_y ? y_ : x_, &other = on_y ? x_ : y_;
+    const auto [weights, rows, i, j] = tile;
+    if (factor_.argument == Argument::kDot) {
+      add_weighted_points(weights, rows, other.points[j], width_, own.point_sums[i]);
+    } else if (expanded_) {
+      add_weighted_points(weights, rows, other.centred[j], width_, own.point_sums[i]);
+      add_rows(weights, rows, own.weight_sums[i]);
+    } else {
+      if (own.point_sums)
+        add_weighted_gaps(weights, rows, own.partners[i], other.partners[j], width_, own.point_sums[i]);
+      if (own.partner_sums)
+        add_weighted_gaps(weights, rows, own.points[i], other.points[j], width_, own.partner_sums[i]);
+    }
+  }
+
+  void add_metric_gradient(const Oriented<T>& tile, int copies) {
+    const auto [weights, rows, i, j] = tile;
+    if (!metric_gradient_) return;
+    if (!general_) {
+      moments_[0] += copies * dot_tiles(weights, q_, rows);
+    } else {
+      add_moments(weights, rows, x_.points[i], y_.points[j], x_.partners[i], y_.partners[j], width_, copies,
+                  moments_);
+    }
+  }
+
+  // The weights are the other factors.
+  void add_offset_gradient(bool on_y, const Oriented<T>& tile) {
+    add_rows(tile.weights, tile.rows, (on_y ? y_ : x_).offset_sums[tile.own_tile]);
+  }
+
+  // Completes sum_j w_ij (y_j - x_i) for the expanded tiles, which added only the y_j.
+  void finish() {
+    for (const Side* side : {&x_, &y_}) {
+      for (int tile = 0; side->weight_sums && tile < side->span.tiles; ++tile) {
+        T* __restrict sums = side->point_sums[tile];
+        const T *centred = side->centred[tile], *weights = side->weight_sums[tile];
+        for (std::int64_t k = 0; k < width_ * kTile; k += kTile) {
+          for (int i = 0; i < kTile; ++i) sums[k + i] -= weights[i] * centred[k + i];
+        }
+      }
+    }
+  }
+
+  void commit(double scale) const {
+    const double sloped = own_slope_ ? -scale * factor_.profile.rates[0] : scale;
+    const int copies = block_.term->symmetric ? 2 : 1;  // each point is on both sides
+    const double sign = factor_.argument == Argument::kDot     ? 1
+                        : factor_.argument == Argument::kCross ? -1
+                                                               : -2;
+    for (const Side* side : {&x_, &y_}) {
+      if (side->point_sums)
+        side->point_totals->add(block_.batch, side->span, side->point_sums, copies * sign * sloped, metric_);
+      if (side->partner_sums)
+        side->partner_totals->add(block_.batch, side->span, side->partner_sums, copies * sign * sloped,
+                                  metric_);
+      if (side->offset_sums)
+        side->offset_totals->add(block_.batch, side->span, side->offset_sums, -copies * scale);
+    }
+    for (std::int64_t k = 0; metric_gradient_ && k < width_; ++k) {
+      metric_gradient_->add(block_.batch, per_feature_ ? k : 0, sloped * moments_[k]);
+    }
+  }
+
+ private:
+  struct Side {
+    Span span;
+    Panels<T> points, partners, offsets;  // the partners are u or v; of a distance, the points again
+    Panels<T> centred, scaled, norms;     // for the expansion; scaled is centred times the metric
+    Panels<T> point_sums, partner_sums, offset_sums, weight_sums;
+    Totals *point_totals, *partner_totals, *offset_totals;
+
+    bool needs_slopes() const { return point_sums || partner_sums; }
+  };
+
+  // A scalar metric of a distance moves into the profile's rates, which saves a multiplication per feature.
+  void read_metric(const Call& call, Scratch& scratch) {
+    const Array* given = factor_.metric == kAbsent ? nullptr : &call.operands[factor_.metric];
+    per_feature_ = given && given->width > 1;
+    general_ = per_feature_ || factor_.argument == Argument::kCross;
+    metric_ = scratch.take<T>(width_);
+    for (std::int64_t k = 0; k < width_; ++k)
+      metric_[k] = given ? given->row<const T>(block_.batch)[per_feature_ ? k : 0] : 1;
+    stretch_ = general_ ? 1 : metric_[0];
+  }
+
+  Side read_side(const Call& call, const Gradients& gradients, Scratch& scratch, const Span& span, int point,
+                 int partner, int offset) const {
+    Side side{span};
+    side.partners = side.points = pack<T>(scratch, call.operands[point], block_.batch, span);
+    if (partner != kAbsent) side.partners = pack<T>(scratch, call.operands[partner], block_.batch, span);
+    if (offset != kAbsent) side.offsets = pack<T>(scratch, call.operands[offset], block_.batch, span);
+    if ((side.point_totals = gradients[point])) side.point_sums = zero_panels<T>(scratch, span, width_);
+    if ((side.partner_totals = gradients[partner])) side.partner_sums = zero_panels<T>(scratch, span, width_);
+    if ((side.offset_totals = gradients[offset])) side.offset_sums = zero_panels<T>(scratch, span, 1);
+    return side;
+  }
+
+  // Moves both sides by the mean of the first tile of x, which keeps the norms near the distances.
+  void centre(Scratch& scratch) {
+    T* middle = scratch.take<T>(width_);
+    for (std::int64_t k = 0; k < width_; ++k)
+      middle[k] = sum_tile(x_.points[0] + k * kTile, 1) / x_.span.count(0);
+    for (Side* side : {&x_, &y_}) {
+      side->scaled = side->centred = blank_panels<T>(scratch, side->span, width_);
+      if (per_feature_) side->scaled = blank_panels<T>(scratch, side->span, width_);
+      side->norms = zero_panels<T>(scratch, side->span, 1);
+      if (side->point_sums) side->weight_sums = zero_panels<T>(scratch, side->span, 1);
+      for (int tile = 0; tile < side->span.tiles; ++tile) {
+        for (std::int64_t k = 0; k < width_; k += kDepth) centre_features(*side, tile, k, middle);
+      }
+    }
+  }
+
+  void centre_features(const Side& side, int tile, std::int64_t first, const T* middle) const {
+    const T *points = side.points[tile] + first * kTile, *metric = per_feature_ ? metric_ + first : nullptr;
+    T *centred = side.centred[tile] + first * kTile, *scaled = side.scaled[tile] + first * kTile;
+    add_over_rows(std::min<std::int64_t>(kDepth, width_ - first), side.norms[tile], [=](int k, int i) {
+      const Vec<T> moved = load(points + k * kTile + i) - middle[first + k];
+      store(centred + k * kTile + i, moved);
+      if (!metric) return moved * moved;
+      store(scaled + k * kTile + i, moved * metric[k]);
+      return moved * metric[k] * moved;
+    });
+  }
+
+  void fill_argument(int i, int j, int rows) {
+    if (factor_.argument == Argument::kDot) return dot_products(x_.points[i], y_.points[j], width_, rows, q_);
+    const bool meets_itself = factor_.x == factor_.y && x_.span.first + i == y_.span.first + j;
+    expanded_ = x_.centred && !meets_itself && patience_ > 0;
+    if (expanded_) {
+      dot_products(x_.scaled[i], y_.centred[j], width_, rows, q_);
+      expanded_ = expand_distances(x_.norms[i], y_.norms[j], rows, q_);
+      patience_ += expanded_ ? 1 : -2;
+    }
+    if (expanded_) return;
+    (general_ ? exact_distances<true, T> : exact_distances<false, T>)(x_.points[i], y_.points[j],
+                                                                      x_.partners[i], y_.partners[j], metric_,
+                                                                      width_, rows, q_);
+  }
+
+  const Factor& factor_;
+  const Block& block_;
+  const std::int64_t width_;
+  Totals* const metric_gradient_;
+  Side x_, y_;
+  T* metric_;  // one entry per feature
+  double stretch_, *moments_ = nullptr;
+  bool per_feature_, general_;
+  bool identity_, own_slope_;  // f(q) = q; f' is a multiple of f
+  T *q_, *raw_, *values_, *slopes_;
+  bool expanded_ = false;  // of the current tile
+  int patience_ = 6;       // a block whose expansions keep failing, as on tight clusters, stops trying them
+};

@@ -1,0 +1,73 @@
+// Sums of cos(t.x) and sin(t.x) over points, from one projection that never leaves L1.
+
+template <class T>
+struct FourierBlock {
+  Span frequencies, points;
+  // With s and c of the half angle: sin = 2 s c and cos = 1 - 2 s^2.
+  Panels<T> squares, products;
+
+  void compute(const FourierCall& call, const Panels<T>& turns, Scratch& scratch) {
+    const std::int64_t width = call.points.width;
+    const Panels<T> moved = pack<T>(scratch, call.points, 0, points);
+    for (std::int64_t row = 0; row < points.tiles * width; ++row) {
+      const T origin = call.origin.row<const T>(0)[row % width];
+      for (int j = 0; j < kTile; ++j) moved.data[row * kTile + j] -= origin;
+    }
+    squares = zero_panels<T>(scratch, frequencies, 1);
+    products = zero_panels<T>(scratch, frequencies, 1);
+    T *tile = scratch.take<T>(kTileSize), *second = scratch.take<T>(kTileSize);
+    for (int i = 0; i < frequencies.tiles; ++i) {
+      for (int j = 0; j < points.tiles; ++j) {
+        const int rows = points.count(j);
+        dot_products(turns[frequencies.first + i], moved[j], width, rows, tile);
+        for (int at = 0; at < rows * kTile; at += Wide<T>::kSize) {
+          const auto [sine, cosine] = half_angle(Wide<T>::from(tile + at));
+          sine.write(tile + at);
+          cosine.write(second + at);
+        }
+        add_over_rows(rows, squares[i],
+                      [=](int r, int c) { return load(tile + r * kTile + c) * load(tile + r * kTile + c); });
+        add_over_rows(rows, products[i], [=](int r, int c) {
+          return load(tile + r * kTile + c) * load(second + r * kTile + c);
+        });
+      }
+    }
+  }
+
+  void commit(const Array& totals) const {
+    const std::int64_t first = frequencies.first_point(0),
+                       count = std::min<std::int64_t>(frequencies.tiles * kTile, totals.width - first);
+    const double rows = (points.tiles - 1) * kTile + points.count(points.tiles - 1);
+    for (std::int64_t f = 0; f < count; ++f) {
+      totals.row<double>(0, 0)[first + f] += rows - 2.0 * squares.data[f];
+      totals.row<double>(0, 1)[first + f] += 2.0 * products.data[f];
+    }
+  }
+};
+
+template <class T>
+void fourier_sums(const FourierCall& call, const Threads& threads) {
+  const std::int64_t width = call.points.width;
+  const Span all = {0, call.frequencies.rows, int(ceil_div(call.frequencies.rows, kTile))};
+  Scratch shared;
+  const Panels<T> turns = pack<T>(shared, call.frequencies, 0, all);
+  for (std::int64_t at = 0; at < all.tiles * width * kTile; ++at)
+    turns.data[at] = T(turns.data[at] / (2 * kPi));
+
+  const Axis points(call.points.rows, longest_edge(width));
+  // With many points a task takes every frequency, so that the points are packed once.
+  const Axis frequencies(
+      all.points, points.blocks >= 4 * threads.count ? all.tiles : ceil_div(all.tiles, 2 * threads.count));
+  const int count = std::clamp<std::int64_t>(points.blocks * frequencies.blocks, 1, threads.count);
+  std::vector<FourierBlock<T>> seats(seat_count(count));
+  std::int64_t cell = 0;
+  const auto claim = [&](int seat) {
+    if (cell == points.blocks * frequencies.blocks) return false;
+    seats[seat].frequencies = frequencies.span(cell % frequencies.blocks);
+    seats[seat].points = points.span(cell++ / frequencies.blocks);
+    return true;
+  };
+  run_in_order({claim, [&](int seat, Scratch& scratch) { seats[seat].compute(call, turns, scratch); },
+                [&](int seat) { seats[seat].commit(call.totals); }},
+               count, threads);
+}

@@ -1,0 +1,95 @@
+// Python bindings. torchkme/_backends/cpu.py is the only caller, and vouches for every pointer and shape.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <string>
+#include <tuple>
+
+#include "problem.h"
+
+namespace py = pybind11;
+
+namespace kme {
+namespace {
+
+using Descriptions = std::vector<std::tuple<std::uintptr_t, std::int64_t, std::int64_t, std::int64_t>>;
+using Numbers = std::vector<double>;
+
+std::vector<Array> arrays(const Descriptions& descriptions) {
+  std::vector<Array> result;
+  result.reserve(descriptions.size());
+  for (const auto& [address, stride, rows, width] : descriptions)
+    result.push_back({address, stride, rows, width});
+  return result;
+}
+
+Target find_target([[maybe_unused]] const std::string& instruction_set) {
+#if defined(__x86_64__)
+  if (instruction_set == "AVX512") return avx512_target();
+  if (instruction_set == "AVX2") return avx2_target();
+#endif
+  return baseline_target();
+}
+
+void check_signals() {
+  const py::gil_scoped_acquire gil;
+  if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+}
+
+class Core {
+ public:
+  Core(const std::string& instruction_set, std::uintptr_t parallel_for)
+      : target_(find_target(instruction_set)), parallel_for_(reinterpret_cast<ParallelFor>(parallel_for)) {}
+
+  template <Reduction kReduction>
+  void reduce(const Program& program, const Descriptions& operands, const Descriptions& results,
+              std::int64_t batch, bool is_double, int threads) const {
+    const Call call{kReduction, program, arrays(operands), arrays(results), batch};
+    target_.reduce[is_double](call, {parallel_for_, threads, check_signals});
+  }
+
+  void fourier_sums(const Descriptions& descriptions, bool is_double, int threads) const {
+    const std::vector<Array> all = arrays(descriptions);
+    target_.fourier_sums[is_double]({all[0], all[1], all[2], all[3]},
+                                    {parallel_for_, threads, check_signals});
+  }
+
+ private:
+  Target target_;
+  ParallelFor parallel_for_;
+};
+
+}  // namespace
+}  // namespace kme
+
+PYBIND11_MODULE(_simd, module) {
+  using namespace kme;
+  py::enum_<Family>(module, "Family")
+      .value("exp", Family::kExp)
+      .value("power", Family::kPower)
+      .value("matern", Family::kMatern);
+  py::enum_<Argument>(module, "Argument")
+      .value("distance", Argument::kDistance)
+      .value("cross", Argument::kCross)
+      .value("dot", Argument::kDot);
+  py::enum_<Pairs>(module, "Pairs")
+      .value("all", Pairs::kAll)
+      .value("distinct", Pairs::kDistinct)
+      .value("upper", Pairs::kUpper)
+      .value("lower", Pairs::kLower);
+
+  py::class_<MaternForm>(module, "MaternForm").def(py::init<Numbers, int>());
+  py::class_<Profile>(module, "Profile")
+      .def(py::init<Family, double, double, Numbers, Numbers, MaternForm, MaternForm>());
+  py::class_<Factor>(module, "Factor").def(py::init<Argument, Profile, int, int, int, int, int, int, int>());
+  py::class_<Term>(module, "Term").def(py::init<std::vector<Factor>, int, double, Pairs, int, bool>());
+  py::class_<Program>(module, "Program").def(py::init<std::vector<Term>, std::vector<int>>());
+
+  const py::call_guard<py::gil_scoped_release> without_gil;
+  py::class_<Core>(module, "Core")
+      .def(py::init<std::string, std::uintptr_t>())
+      .def("product", &Core::reduce<Reduction::kProduct>, without_gil)
+      .def("form", &Core::reduce<Reduction::kForm>, without_gil)
+      .def("dense", &Core::reduce<Reduction::kDense>, without_gil)
+      .def("fourier_sums", &Core::fourier_sums, without_gil);
+}

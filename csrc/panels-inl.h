@@ -1,0 +1,97 @@
+// A panel holds kTile points feature by feature, panel[k * kTile + point], so vector lanes run across points.
+
+// The panels of consecutive tiles.
+template <class T>
+struct Panels {
+  T* data = nullptr;
+  std::int64_t width = 0;
+
+  T* operator[](std::int64_t tile) const { return data + tile * width * kTile; }
+  explicit operator bool() const { return data != nullptr; }
+};
+
+template <class T>
+Panels<T> zero_panels(Scratch& scratch, const Span& span, std::int64_t width) {
+  return {scratch.take_zeros<T>(span.tiles * width * kTile), width};
+}
+
+template <class T>
+Panels<T> blank_panels(Scratch& scratch, const Span& span, std::int64_t width) {
+  return {scratch.take<T>(span.tiles * width * kTile), width};
+}
+
+// `count` row-major points into a panel, padded with zeros.
+template <class T>
+void pack_panel(const T* points, int count, std::int64_t width, T* panel) {
+  constexpr int kSquare = kLanes<T>;
+  if (count < kTile) std::memset(panel, 0, width * kTile * sizeof(T));
+  const int squared = width < kSquare ? 0 : count / kSquare * kSquare;
+  for (int i = 0; i < squared; i += kSquare) {
+    for (std::int64_t next = 0; next < width; next += kSquare) {
+      const std::int64_t k = std::min(next, width - kSquare);  // the last square overlaps the one before
+      transpose_square(points + i * width + k, width, panel + k * kTile + i, kTile);
+    }
+  }
+  for (std::int64_t k = 0; k < width && squared < count; ++k) {
+    for (int i = squared; i < count; ++i) panel[k * kTile + i] = points[i * width + k];
+  }
+}
+
+template <class T>
+Panels<T> pack(Scratch& scratch, const Array& array, std::int64_t batch, const Span& span) {
+  const Panels<T> panels = blank_panels<T>(scratch, span, array.width);
+  for (int tile = 0; tile < span.tiles; ++tile) {
+    pack_panel(array.row<const T>(batch, span.first_point(tile)), span.count(tile), array.width,
+               panels[tile]);
+  }
+  return panels;
+}
+
+// The float64 sums behind one result, in panels, so that adding to them needs no transposition.
+class Totals {
+ public:
+  Totals(const Array& result, std::int64_t batches)
+      : result_(result),
+        batches_(batches),
+        tiles_(ceil_div(result.rows, kTile)),
+        sums_(batches * tiles_ * result.width * kTile) {}
+
+  // For a result of one row.
+  void add(std::int64_t batch, std::int64_t feature, double amount) {
+    panels(batch)[0][feature * kTile] += amount;
+  }
+
+  // Adds scale * weights[feature] * parts; without weights, scale * parts.
+  template <class T>
+  void add(std::int64_t batch, const Span& span, const Panels<T>& parts, double scale,
+           const T* weights = nullptr) {
+    for (int tile = 0; tile < span.tiles; ++tile) {
+      double* __restrict sums = panels(batch)[span.first + tile];
+      const T* __restrict part = parts[tile];
+      for (std::int64_t k = 0; k < parts.width; ++k, sums += kTile, part += kTile) {
+        const double factor = weights ? scale * weights[k] : scale;
+        for (int i = 0; i < kTile; ++i) sums[i] += factor * part[i];
+      }
+    }
+  }
+
+  template <class T>
+  void write() {
+    for (std::int64_t batch = 0; batch < batches_; ++batch) {
+      for (std::int64_t row = 0; row < result_.rows; ++row) {
+        const double* sums = panels(batch)[row / kTile] + row % kTile;
+        T* target = result_.row<T>(batch, row);
+        for (std::int64_t k = 0; k < result_.width; ++k) target[k] = T(sums[k * kTile]);
+      }
+    }
+  }
+
+ private:
+  Panels<double> panels(std::int64_t batch) {
+    return {sums_.data() + batch * tiles_ * result_.width * kTile, result_.width};
+  }
+
+  Array result_;
+  std::int64_t batches_, tiles_;
+  std::vector<double> sums_;
+};

@@ -1,0 +1,98 @@
+// What the core computes, as plain data. torchkme/_backends/terms.py and profiles.py define the meaning.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <vector>
+
+namespace kme {
+
+enum class Family { kExp, kPower, kMatern };
+enum class Argument { kDistance, kCross, kDot };
+enum class Pairs { kAll, kDistinct, kUpper, kLower };
+enum class Reduction { kProduct, kForm, kDense };
+
+constexpr int kAbsent = -1;
+
+// polynomial(u) exp(-u) / u^pole
+struct MaternForm {
+  std::vector<double> polynomial;
+  int pole;
+};
+
+struct Profile {
+  Family family;
+  double power, offset;
+  std::vector<double> weights, rates;
+  MaternForm matern, lower_matern;  // of this power, and of the one below, which gives the slope
+};
+
+// Operands are slots: positions in Call::operands, or kAbsent.
+struct Factor {
+  Argument argument;
+  Profile profile;
+  int x, y, metric, u, v, x_offset, y_offset;
+};
+
+struct Term {
+  std::vector<Factor> factors;
+  int gain;
+  double coefficient;
+  Pairs pairs;
+  int mean;
+  bool symmetric;
+};
+
+struct Program {
+  std::vector<Term> terms;
+  std::vector<int> wanted;  // the slots whose gradients a form returns
+};
+
+// A batch of row-major matrices.
+struct Array {
+  std::uintptr_t address;
+  std::int64_t batch_stride, rows, width;
+
+  template <class T>
+  T* row(std::int64_t batch, std::int64_t index = 0) const {
+    return reinterpret_cast<T*>(address) + batch * batch_stride + index * width;
+  }
+};
+
+// The signature of torch's stable torch_parallel_for.
+using ParallelFor = std::int32_t (*)(std::int64_t, std::int64_t, std::int64_t,
+                                     void (*)(std::int64_t, std::int64_t, void*), void*);
+
+struct Threads {
+  ParallelFor parallel_for;
+  int count;
+  std::function<void()> check_interrupt;  // throws to cancel; only the calling thread runs it
+};
+
+// Product: the last operand is the vectors. Form: the results are the value, then the wanted gradients.
+// Dense: the result is the transposed matrix.
+struct Call {
+  Reduction reduction;
+  const Program& program;
+  std::vector<Array> operands, results;
+  std::int64_t batch;
+};
+
+// `totals` is float64 whatever the inputs are: its rows are the sums of cosines and of sines.
+struct FourierCall {
+  Array points, origin, frequencies, totals;
+};
+
+// The entry points of one instruction set, indexed by "is float64".
+struct Target {
+  void (*reduce[2])(const Call&, const Threads&);
+  void (*fourier_sums[2])(const FourierCall&, const Threads&);
+};
+
+Target baseline_target();
+#if defined(__x86_64__)
+Target avx2_target();
+Target avx512_target();
+#endif
+
+}  // namespace kme

@@ -1,0 +1,137 @@
+// Profiles on a tile. A shape is one component: q -> (weight g(rate q), gain g'(rate q)).
+
+template <class T>
+struct Component {
+  Wide<T> value, slope;
+};
+
+template <class T>
+struct ExpShape {
+  Decay<T> decay;
+  T slope_ratio;
+
+  ExpShape(const Profile&, double rate, double weight, double gain)
+      : decay(rate, weight), slope_ratio(-gain / weight) {}
+
+  template <bool kSlope>
+  KME_INLINE Component<T> at(const Wide<T>& q) const {
+    const Wide<T> value = decay(q);
+    return {value, value * slope_ratio};
+  }
+};
+
+template <class T>
+KME_INLINE Wide<T> times_power(Wide<T> value, const Wide<T>& base, int power) {
+  for (int i = 0; i < power; ++i) value = value * base;
+  return value;
+}
+
+// Whole and half powers, by multiplication.
+template <class T>
+struct PowerShape {
+  T rate, offset, weight, gain;
+  int whole;  // the power, rounded down
+  bool half;
+
+  PowerShape(const Profile& profile, double rate, double weight, double gain)
+      : rate(rate),
+        offset(profile.offset),
+        weight(weight),
+        gain(gain * profile.power),
+        whole(std::floor(profile.power)),
+        half(whole != profile.power) {}
+
+  template <bool kSlope>
+  KME_INLINE Component<T> at(const Wide<T>& q) const {
+    const Wide<T> base = q * rate + offset, start = half ? base.sqrt() : Wide<T>::all(1);
+    if (whole > 0) {
+      const Wide<T> lower = times_power(start, base, whole - 1);
+      return {lower * base * weight, lower * gain};
+    }
+    if (whole == 0 && !kSlope) return {start * weight, start};
+    const Wide<T> inverse = base.inverse_or_zero(), value = times_power(start, inverse, -whole);
+    return {value * weight, value * inverse * gain};
+  }
+};
+
+// Any negative power of 1 + z.
+template <class T>
+struct LogPowerShape {
+  Decay<T> decay;
+  T rate, slope_ratio;
+
+  LogPowerShape(const Profile& profile, double rate, double weight, double gain)
+      : decay(-profile.power, weight), rate(rate), slope_ratio(gain * profile.power / weight) {}
+
+  template <bool kSlope>
+  KME_INLINE Component<T> at(const Wide<T>& q) const {
+    const Wide<T> z = q * rate, value = decay(log_one_plus(z));
+    return {value, value * slope_ratio / (z + T(1))};
+  }
+};
+
+template <class T>
+struct MaternShape {
+  const Profile& profile;
+  Decay<T> decay;
+  T rate, slope_ratio;
+
+  MaternShape(const Profile& profile, double rate, double weight, double gain)
+      : profile(profile), decay(1, weight), rate(rate), slope_ratio(-0.5 * gain / weight) {}
+
+  template <bool kSlope>
+  KME_INLINE Component<T> at(const Wide<T>& q) const {
+    const Wide<T> u = (q * rate).sqrt().at_most(decay.limit), tail = decay(u);
+    const Wide<T> inverse = (kSlope ? profile.lower_matern : profile.matern).pole ? u.inverse_or_zero() : u;
+    return {rational(profile.matern, tail, u, inverse),
+            kSlope ? rational(profile.lower_matern, tail * slope_ratio, u, inverse) : tail};
+  }
+
+  static KME_INLINE Wide<T> rational(const MaternForm& form, Wide<T> value, const Wide<T>& u,
+                                     const Wide<T>& inverse) {
+    if (const int degree = form.polynomial.size() - 1; degree > 0) {
+      Wide<T> sum = u + T(form.polynomial[degree - 1]);  // the leading coefficient is 1
+      for (int i = degree - 2; i >= 0; --i) sum = sum.times_plus(u, T(form.polynomial[i]));
+      value = value * sum;
+    }
+    return times_power(value, inverse, form.pole);
+  }
+};
+
+template <bool kSlope, class Shape, class T>
+void add_component(const Shape shape, bool first, const T* q, T* values, T* slopes, int size) {
+  for (int at = 0; at < size; at += Wide<T>::kSize) {
+    const Component<T> part = shape.template at<kSlope>(Wide<T>::from(q + at));
+    if (first) {
+      part.value.write(values + at);
+      if (kSlope) part.slope.write(slopes + at);
+    } else {
+      (part.value + Wide<T>::from(values + at)).write(values + at);
+      if (kSlope) (part.slope + Wide<T>::from(slopes + at)).write(slopes + at);
+    }
+  }
+}
+
+template <class Shape, class T>
+void mix_components(const Profile& profile, double stretch, const T* q, T* values, T* slopes, int size) {
+  for (std::size_t s = 0; s < profile.rates.size(); ++s) {
+    const double rate = profile.rates[s], weight = profile.weights[s];
+    const Shape shape(profile, rate * stretch, weight, weight * rate);
+    (slopes ? add_component<true, Shape, T> : add_component<false, Shape, T>)(shape, s == 0, q, values,
+                                                                              slopes, size);
+  }
+}
+
+// values = f(stretch q), and slopes = f'(stretch q) unless null, on the first `rows` rows of a tile.
+template <class T>
+void evaluate_profile(const Profile& profile, double stretch, const T* q, T* values, T* slopes, int rows) {
+  const int size = rows * kTile;
+  if (profile.family == Family::kExp)
+    return mix_components<ExpShape<T>>(profile, stretch, q, values, slopes, size);
+  if (profile.family == Family::kMatern)
+    return mix_components<MaternShape<T>>(profile, stretch, q, values, slopes, size);
+  // A large power would magnify the rounding of 1 + z.
+  const bool by_logarithm = profile.offset == 1 && (profile.power < -4 || std::fmod(profile.power, 0.5) != 0);
+  if (by_logarithm) return mix_components<LogPowerShape<T>>(profile, stretch, q, values, slopes, size);
+  mix_components<PowerShape<T>>(profile, stretch, q, values, slopes, size);
+}

@@ -1,0 +1,152 @@
+#include "schedule.h"
+
+#include <atomic>
+#include <chrono>
+#include <cstring>
+#include <deque>
+#include <exception>
+#include <mutex>
+#include <stdexcept>
+#include <thread>
+
+#if defined(__x86_64__)
+#include <xmmintrin.h>
+#endif
+
+namespace kme {
+
+void* Scratch::take_bytes(std::size_t size, bool zeroed) {
+  if (used_ == buffers_.size()) buffers_.emplace_back();
+  std::vector<Line>& buffer = buffers_[used_++];
+  const std::size_t lines = size / sizeof(Line) + 1;
+  if (buffer.size() < lines) buffer = std::vector<Line>(lines);
+  if (zeroed) std::memset(buffer.data(), 0, size);
+  return buffer.data();
+}
+
+namespace {
+
+using Clock = std::chrono::steady_clock;
+constexpr auto kInterruptInterval = std::chrono::milliseconds(50);
+
+// Far tails underflow, and x86 multiplies denormals a hundred times more slowly than zeros.
+class FlushDenormals {
+#if defined(__x86_64__)
+ public:
+  FlushDenormals() { _mm_setcsr(saved_ | 0x8040); }
+  ~FlushDenormals() { _mm_setcsr(saved_); }
+
+ private:
+  unsigned saved_ = _mm_getcsr();
+#endif
+};
+
+// It is held for microseconds, less than a sleeping mutex takes to wake.
+class SpinLock {
+ public:
+  void lock() {
+    while (held_.exchange(true, std::memory_order_acquire)) {
+      for (int spins = 0; held_.load(std::memory_order_relaxed); ++spins) {
+        if (spins > 4096) std::this_thread::yield();
+      }
+    }
+  }
+  void unlock() { held_.store(false, std::memory_order_release); }
+
+ private:
+  std::atomic<bool> held_{false};
+};
+
+class Queue {
+ public:
+  Queue(const OrderedTasks& tasks, int seats, const Threads& threads)
+      : tasks_(tasks), threads_(threads), scratch_(callers_scratch(seats)), computed_(seats) {}
+
+  void work() noexcept {
+    try {
+      for (int seat = claim(); seat != kAbsent; seat = claim()) {
+        {
+          [[maybe_unused]] const FlushDenormals flush;
+          scratch_[seat].reset();
+          tasks_.compute(seat, scratch_[seat]);
+        }
+        finish(seat);
+        poll_interrupt();
+      }
+    } catch (...) {
+      const std::lock_guard<SpinLock> guard(lock_);
+      error_ = std::current_exception();
+    }
+  }
+
+  void rethrow() const {
+    if (error_) std::rethrow_exception(error_);
+  }
+
+ private:
+  static std::deque<Scratch>& callers_scratch(std::size_t seats) {
+    thread_local std::deque<Scratch> scratch;
+    if (scratch.size() < seats) scratch.resize(seats);
+    return scratch;
+  }
+
+  int claim() {
+    for (;; std::this_thread::yield()) {
+      const std::lock_guard<SpinLock> guard(lock_);
+      if (error_) return kAbsent;
+      if (claimed_ == committed_ + computed_.size()) continue;  // every seat is taken
+      const int seat = claimed_ % computed_.size();
+      if (!tasks_.claim(seat)) return kAbsent;
+      ++claimed_;
+      return seat;
+    }
+  }
+
+  // One thread at a time commits whatever is next in order, while the others go on computing.
+  void finish(int seat) {
+    std::unique_lock<SpinLock> guard(lock_);
+    computed_[seat] = true;
+    if (committing_) return;
+    committing_ = true;
+    for (int next; computed_[next = committed_ % computed_.size()]; ++committed_) {
+      guard.unlock();
+      tasks_.commit(next);
+      guard.lock();
+      computed_[next] = false;
+    }
+    committing_ = false;
+  }
+
+  void poll_interrupt() {
+    if (std::this_thread::get_id() != caller_ || Clock::now() < last_poll_ + kInterruptInterval) return;
+    threads_.check_interrupt();
+    last_poll_ = Clock::now();
+  }
+
+  const OrderedTasks& tasks_;
+  const Threads& threads_;
+  std::deque<Scratch>& scratch_;
+  const std::thread::id caller_ = std::this_thread::get_id();
+  Clock::time_point last_poll_ = Clock::now();
+
+  SpinLock lock_;
+  std::vector<char> computed_;
+  std::size_t claimed_ = 0, committed_ = 0;
+  bool committing_ = false;
+  std::exception_ptr error_;
+};
+
+}  // namespace
+
+void run_in_order(const OrderedTasks& tasks, int thread_count, const Threads& threads) {
+  Queue queue(tasks, seat_count(thread_count), threads);
+  const auto work = [](std::int64_t, std::int64_t, void* shared) { static_cast<Queue*>(shared)->work(); };
+  if (thread_count == 1) {
+    queue.work();
+  } else if (threads.parallel_for(0, thread_count, 1, work, &queue) != 0) {
+    throw std::runtime_error("torch could not start its threads");
+  }
+  queue.rethrow();
+}
+
+}  // namespace kme

@@ -1,0 +1,190 @@
+// The three reductions: each sweeps the tiles of a block, and differs in what it does with their product.
+
+// The results of one call.
+struct Outputs {
+  std::vector<Totals> totals;  // by result; a dense matrix is written directly
+  Gradients gradients;
+  bool overwrite = false;  // no earlier term has written to the dense matrix
+
+  explicit Outputs(const Call& call) : gradients{std::vector<Totals*>(call.operands.size())} {
+    if (call.reduction == Reduction::kDense) return;
+    for (const Array& result : call.results) totals.emplace_back(result, call.batch);
+    for (std::size_t i = 0; i < call.program.wanted.size(); ++i)
+      gradients.by_slot[call.program.wanted[i]] = &totals[i + 1];
+  }
+};
+
+template <class T>
+class BlockSweep {
+ public:
+  Block block;
+
+  void compute(const Call& call, Outputs& outputs, Scratch& scratch) {
+    const Term& term = *block.term;
+    prepare(call, outputs, scratch);
+    for (int i = 0; i < block.x.tiles; ++i) {
+      for (int j = 0; j < block.y.tiles; ++j) {
+        if (!visits(term, block.x.first + i, block.y.first + j)) continue;
+        const bool diagonal = block.x.first + i == block.y.first + j;
+        region_ = {block.x.count(i), block.y.count(j), diagonal ? term.pairs : Pairs::kAll};
+        i_ = i, j_ = j, mirrored_ = term.symmetric && !diagonal;
+        for (FactorBlock<T>& factor : factors_) factor.evaluate(i, j, region_);
+        if (call.reduction == Reduction::kForm) add_form();
+        if (call.reduction == Reduction::kProduct) add_product();
+        if (call.reduction == Reduction::kDense) write_dense(call.results[0], outputs.overwrite);
+      }
+    }
+    for (FactorBlock<T>& factor : factors_) factor.finish();
+  }
+
+  void commit(const Call& call, Outputs& outputs) const {
+    if (call.reduction == Reduction::kProduct) {
+      outputs.totals[0].add(block.batch, block.x, x_sums_, scale_ * gain_);
+      if (block.term->symmetric) outputs.totals[0].add(block.batch, block.y, y_sums_, scale_ * gain_);
+    } else if (call.reduction == Reduction::kForm) {
+      outputs.totals[0].add(block.batch, 0, scale_ * gain_ * sum_);
+      if (Totals* gain = outputs.gradients[block.term->gain]) gain->add(block.batch, 0, scale_ * sum_);
+      for (const FactorBlock<T>& factor : factors_) factor.commit(scale_ * gain_);
+    }
+  }
+
+ private:
+  void prepare(const Call& call, const Outputs& outputs, Scratch& scratch) {
+    const Term& term = *block.term;
+    scale_ =
+        term.coefficient / (term.mean == kAbsent ? 1 : double(block.x.points) * (block.y.points - term.mean));
+    gain_ = term.gain == kAbsent ? 1 : *call.operands[term.gain].row<const T>(block.batch);
+    sum_ = 0;
+    product_ = scratch.take<T>(kTileSize);
+    transposed_ = scratch.take<T>(kTileSize);
+    factors_.clear();
+    for (const Factor& factor : term.factors)
+      factors_.emplace_back(factor, call, outputs.gradients, block, scratch);
+    if (call.reduction != Reduction::kProduct) return;
+    const Array& vectors = call.operands.back();
+    y_vectors_ = pack<T>(scratch, vectors, block.batch, block.y);
+    x_sums_ = zero_panels<T>(scratch, block.x, vectors.width);
+    if (!term.symmetric) return;
+    x_vectors_ = pack<T>(scratch, vectors, block.batch, block.x);
+    y_sums_ = zero_panels<T>(scratch, block.y, vectors.width);
+  }
+
+  // `tile`, if any, times the values of all factors but `skipped`.
+  const T* product(const T* tile = nullptr, const FactorBlock<T>* skipped = nullptr) {
+    for (const FactorBlock<T>& factor : factors_) {
+      if (&factor == skipped) continue;
+      if (tile) multiply_tiles(tile, factor.values, product_, region_.rows);
+      tile = tile ? product_ : factor.values;
+    }
+    if (tile) return tile;
+    std::fill(product_, product_ + kTileSize, T(1));
+    zero_outside(region_, product_);
+    return product_;
+  }
+
+  Oriented<T> seen_from(bool from_y, const T* tile) {
+    if (!from_y) return {tile, region_.rows, i_, j_};
+    transpose_tile(tile, transposed_);
+    return {transposed_, region_.lanes, j_, i_};
+  }
+
+  void add_form() {
+    const int copies = mirrored_ ? 2 : 1;
+    sum_ += copies * (factors_.size() == 1
+                          ? sum_tile(factors_[0].values, region_.rows)
+                          : dot_tiles(factors_[0].values, product(nullptr, &factors_[0]), region_.rows));
+    // A diagonal tile of a symmetric term is its own transpose, so its x side is all of it.
+    const int sides = block.term->symmetric && !mirrored_ ? 1 : 2;
+    for (FactorBlock<T>& factor : factors_) {
+      if (factor.needs_slopes()) {
+        const T* weights = product(factor.slopes, &factor);
+        factor.add_metric_gradient(seen_from(false, weights), copies);
+        for (int side = 0; side < sides; ++side) {
+          if (factor.needs_slopes(side)) factor.add_point_gradients(side, seen_from(side, weights));
+        }
+      }
+      for (int side = 0; side < sides; ++side) {
+        if (factor.needs_offset_sums(side))
+          factor.add_offset_gradient(side, seen_from(side, product(nullptr, &factor)));
+      }
+    }
+  }
+
+  void add_product() {
+    const T* tile = product();
+    add_weighted_points(tile, region_.rows, y_vectors_[j_], y_vectors_.width, x_sums_[i_]);
+    if (mirrored_)
+      add_weighted_points(seen_from(true, tile).weights, region_.lanes, x_vectors_[i_], x_vectors_.width,
+                          y_sums_[j_]);
+  }
+
+  void write_dense(const Array& matrix, bool overwrite) {
+    const T *tile = product(), scale = scale_ * gain_;
+    const std::int64_t first[] = {block.x.first_point(i_), block.y.first_point(j_)};
+    for (int side = 0; side <= mirrored_; ++side) {
+      const Oriented<T> seen = seen_from(side, tile);
+      const int count = side ? region_.rows : region_.lanes;
+      for (int row = 0; row < seen.rows; ++row) {
+        T* __restrict target = matrix.row<T>(block.batch, first[1 - side] + row) + first[side];
+        const T* source = seen.weights + row * kTile;
+        for (int i = 0; i < count; ++i) target[i] = scale * source[i] + (overwrite ? T(0) : target[i]);
+      }
+    }
+  }
+
+  std::vector<FactorBlock<T>> factors_;
+  Panels<T> x_vectors_, y_vectors_, x_sums_, y_sums_;
+  T *product_, *transposed_;
+  double scale_, gain_, sum_;
+  // The current tile. A mirrored one stands for its transpose too.
+  Region region_;
+  int i_, j_;
+  bool mirrored_;
+};
+
+template <class T>
+void sweep(const Call& call, const Term* first, const Term* last, Outputs& outputs, const Threads& threads) {
+  BlockCursor cursor(call, first, last, threads.count);
+  std::vector<BlockSweep<T>> seats(seat_count(cursor.threads()));
+  run_in_order({[&](int seat) { return cursor.next(seats[seat].block); },
+                [&](int seat, Scratch& scratch) { seats[seat].compute(call, outputs, scratch); },
+                [&](int seat) { seats[seat].commit(call, outputs); }},
+               cursor.threads(), threads);
+}
+
+template <class T>
+bool all_finite(const T* values, std::int64_t count) {
+  int bad = 0;
+  for (std::int64_t i = 0; i < count; ++i) bad |= values[i] - values[i] != 0;
+  return !bad;
+}
+
+// A profile may map an infinite point to 0; the form must show it all the same.
+template <class T>
+void flag_bad_points(const Call& call, Totals& value) {
+  for (const Array& operand : call.operands) {
+    for (std::int64_t batch = 0; batch < call.batch; ++batch) {
+      if (!all_finite(operand.row<const T>(batch), operand.rows * operand.width))
+        value.add(batch, 0, std::nan(""));
+    }
+  }
+}
+
+template <class T>
+void reduce(const Call& call, const Threads& threads) {
+  const std::vector<Term>& terms = call.program.terms;
+  Outputs outputs(call);
+  if (call.reduction != Reduction::kDense) {
+    sweep<T>(call, terms.data(), terms.data() + terms.size(), outputs, threads);
+    if (call.reduction == Reduction::kForm) flag_bad_points<T>(call, outputs.totals[0]);
+    for (Totals& totals : outputs.totals) totals.write<T>();
+    return;
+  }
+  const Array& matrix = call.results[0];
+  outputs.overwrite = terms[0].pairs == Pairs::kAll || terms[0].pairs == Pairs::kDistinct;
+  if (!outputs.overwrite) std::fill_n(matrix.row<T>(0), call.batch * matrix.rows * matrix.width, T(0));
+  for (const Term& term : terms) {  // one at a time, as they write to the same entries
+    sweep<T>(call, &term, &term + 1, outputs, threads);
+    outputs.overwrite = false;
+  }
+}

@@ -1,0 +1,59 @@
+"""Backends reduce terms: plain tensors in, plain tensors out. This module chooses one."""
+
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from importlib import import_module
+
+import torch
+
+from torchkme._backends.tiled import TiledBackend
+
+# Each module has a `load(device)` that returns its backend, or raises with the reason why it cannot.
+_OPTIONAL = ("cpu", "triton", "keops")
+_FASTEST = {"cpu": "cpu", "cuda": "triton"}
+
+
+class _Choice(threading.local):
+    def __init__(self) -> None:
+        self.name = "auto"
+
+
+choice = _Choice()
+
+
+@contextmanager
+def use_backend(name: str) -> Iterator[None]:
+    """Runs the enclosed reductions of this thread, and their backward passes, on one backend.
+
+    Args:
+        name: ``"auto"`` (the default: the fastest for the device), ``"cpu"``, ``"triton"``, ``"keops"`` or
+            ``"torch"``. A backend asked for by name runs or raises.
+    """
+    names = ("auto", "torch", *_OPTIONAL)
+    if name not in names:
+        raise ValueError(f"name must be one of {', '.join(names)}; got {name!r}.")
+    previous, choice.name = choice.name, name
+    try:
+        yield
+    finally:
+        choice.name = previous
+
+
+@cache
+def get_backend(name: str, device: torch.device) -> TiledBackend:
+    if name == "torch":
+        return TiledBackend()
+    if name == "auto":
+        try:
+            return get_backend(_FASTEST.get(device.type, "torch"), device)
+        except RuntimeError as error:
+            warnings.warn(f"{error} Using the slower tiled backend.", RuntimeWarning, stacklevel=2)
+            return TiledBackend()
+    try:
+        backend: TiledBackend = import_module(f"{__name__}.{name}").load(device)
+    except (ImportError, RuntimeError) as error:
+        raise RuntimeError(f"The {name!r} backend is unavailable on {device}: {error}.") from error
+    return backend

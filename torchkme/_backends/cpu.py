@@ -1,0 +1,144 @@
+"""The ``cpu`` backend: hands raw pointers to the SIMD core in ``csrc/``."""
+
+import ctypes
+from collections.abc import Sequence
+from functools import lru_cache
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchkme._backends import profiles
+from torchkme._backends.terms import Factor, Plan, Term
+from torchkme._backends.tiled import TiledBackend
+from torchkme._inputs import working_dtype
+
+try:
+    _simd = import_module("torchkme._backends._simd")
+except ImportError as error:
+    raise ImportError("its C++ core was not built; reinstall torchkme with GCC or Clang present") from error
+
+INSTRUCTION_SETS: tuple[str, ...] = ("DEFAULT", "AVX2", "AVX512")
+
+
+class CpuBackend(TiledBackend):
+    def __init__(self, instruction_set: str) -> None:
+        self.instruction_set = instruction_set
+        # Torch's own pool obeys torch.set_num_threads and avoids a second OpenMP runtime.
+        parallel_for = ctypes.cast(ctypes.CDLL(torch._C.__file__).torch_parallel_for, ctypes.c_void_p).value
+        self.core = _simd.Core(instruction_set, parallel_for)
+
+    def describe(self) -> str:
+        return f"available, {self.instruction_set} instructions"
+
+    def product(self, plan: Plan, operands: Sequence[Tensor], vectors: Tensor, dtype: torch.dtype) -> Tensor:
+        if "matrix" in plan.arguments:
+            return super().product(plan, operands, vectors, dtype)
+        n, _ = plan.matrix_shape(operands)
+        result = vectors.new_empty((*vectors.shape[:-2], n, vectors.shape[-1]), dtype=dtype)
+        _call(self.core.product, _compile(plan), vectors.shape[:-2], [*operands, vectors], [result])
+        return result
+
+    def form(
+        self, plan: Plan, operands: Sequence[Tensor], wanted: Sequence[int], dtype: torch.dtype
+    ) -> list[Tensor]:
+        if "matrix" in plan.arguments:
+            return super().form(plan, operands, wanted, dtype)
+        batch = plan.batch_shape(operands)
+        shapes = [batch, *[operands[slot].shape for slot in wanted]]
+        results = [operands[0].new_empty(shape, dtype=dtype) for shape in shapes]
+        _call(self.core.form, _compile(plan, tuple(wanted)), batch, operands, results)
+        return results
+
+    def dense(self, plan: Plan, operands: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+        if "matrix" in plan.arguments:
+            return super().dense(plan, operands, dtype)
+        batch = plan.batch_shape(operands)
+        result = operands[0].new_empty((*batch, *plan.matrix_shape(operands)), dtype=dtype)
+        _call(self.core.dense, _compile(plan, transpose=True), batch, operands, [result])
+        return result
+
+    def positive_median(self, values: Tensor) -> Tensor:
+        # NumPy's vectorised selection is ten times faster than torch's.
+        rows = values.numpy().reshape(-1, values.shape[-1])
+        medians = np.zeros(len(rows), rows.dtype)
+        for index, row in enumerate(rows):
+            positive = row[row > 0]
+            if len(positive):
+                middle = (len(positive) - 1) // 2
+                positive.partition(middle)
+                medians[index] = positive[middle]
+        return torch.from_numpy(medians.reshape(values.shape[:-1]))
+
+    def fourier_sums(self, points: Tensor, origin: Tensor, frequencies: Tensor) -> Tensor:
+        dtype = working_dtype(points)
+        inputs = [tensor.to(dtype).contiguous() for tensor in (points, origin, frequencies)]
+        totals = points.new_zeros((2, len(frequencies)), dtype=torch.float64)
+        arrays = [_describe(tensor, batched=False) for tensor in (*inputs, totals)]
+        self.core.fourier_sums(arrays, dtype == torch.float64, torch.get_num_threads())
+        return totals
+
+
+def load(device: torch.device) -> CpuBackend:
+    if device.type != "cpu":
+        raise RuntimeError("it takes CPU tensors only")
+    capability = torch.backends.cpu.get_cpu_capability()
+    return CpuBackend(capability if capability in INSTRUCTION_SETS else "DEFAULT")
+
+
+def _call(
+    reduction: Any, program: Any, batch: torch.Size, inputs: Sequence[Tensor], results: list[Tensor]
+) -> None:
+    dtype, batched = results[0].dtype, len(batch) > 0
+    inputs = [_contiguous(tensor, dtype, batched) for tensor in inputs]  # these outlive the call
+    reduction(
+        program,
+        [_describe(tensor, batched) for tensor in inputs],
+        [_describe(tensor, batched) for tensor in results],
+        batch[0] if batched else 1,
+        dtype == torch.float64,
+        torch.get_num_threads(),
+    )
+
+
+def _contiguous(tensor: Tensor, dtype: torch.dtype, batched: bool) -> Tensor:
+    if batched and tensor.stride(0) == 0:  # shared by the batch: keep one copy
+        return tensor[:1].to(dtype).contiguous().expand(tensor.shape)
+    return (tensor if tensor.dtype == dtype else tensor.to(dtype)).contiguous()
+
+
+def _describe(tensor: Tensor, batched: bool) -> tuple[int, int, int, int]:
+    """(address, batch stride, rows, width); scalars and vectors count as one row."""
+    rows, width = (1, 1, *tensor.shape[batched:])[-2:]
+    return tensor.data_ptr(), tensor.stride(0) if batched else 0, rows, width
+
+
+@lru_cache(maxsize=1024)
+def _compile(plan: Plan, wanted: tuple[int, ...] = (), transpose: bool = False) -> Any:
+    terms = []
+    for term in plan.terms:
+        # The core's vector lanes run along x, so a gradient on that side alone needs no transposed tiles.
+        sides = [any(getattr(factor, side) in wanted for factor in term.factors) for side in "xy"]
+        terms.append(_compile_term(term.transposed() if transpose or sides == [False, True] else term))
+    return _simd.Program(terms, wanted)
+
+
+def _compile_term(term: Term) -> Any:
+    factors = [_compile_factor(factor) for factor in term.factors]
+    pairs = getattr(_simd.Pairs, term.pairs)
+    return _simd.Term(
+        factors, _slot(term.gain), term.coefficient, pairs, _slot(term.mean), term.is_symmetric()
+    )
+
+
+def _compile_factor(factor: Factor) -> Any:
+    profile = profiles.decode(factor.profile)
+    forms = [_simd.MaternForm(*part.matern_form()) for part in (profile, profile.derivative())]
+    compiled = _simd.Profile(getattr(_simd.Family, profile.family), *profile[1:], *forms)
+    return _simd.Factor(getattr(_simd.Argument, factor.argument), compiled, *map(_slot, factor[2:]))
+
+
+def _slot(slot: int | None) -> int:
+    return -1 if slot is None else slot

@@ -1,0 +1,197 @@
+"""The ``torch`` backend: bounded tiles of plain torch calls, on any device. Faster backends subclass it."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import reduce, wraps
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from torchkme._backends import profiles
+from torchkme._backends.terms import X_SIDE, Y_SIDE, Factor, Plan, Term, term_shape
+from torchkme._backends.tiled_arguments import argument_tile
+from torchkme._backends.tiled_profiles import evaluate
+from torchkme._inputs import widest_dtype, working_dtype
+
+# Tiles that stay in cache on the CPU, and that outweigh their launches elsewhere.
+_CPU_TILE_EDGE = 512
+_DEVICE_TILE_EDGE = 1536
+
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+
+def _without_autocast(method: _Method) -> _Method:
+    @wraps(method)
+    def call(*args: Any) -> Any:
+        with torch._C._DisableAutocast():
+            return method(*args)
+
+    return cast(_Method, call)
+
+
+class TiledBackend:
+    """Plain tensors in, new contiguous tensors of ``dtype`` out.
+
+    Operands have at most one batch axis, any strides and any floating dtype.
+    """
+
+    def describe(self) -> str:
+        return "available"
+
+    @_without_autocast
+    def product(self, plan: Plan, operands: Sequence[Tensor], vectors: Tensor, dtype: torch.dtype) -> Tensor:
+        """The sum of the terms times ``vectors``: (m, c) to (n, c)."""
+        n, _ = plan.matrix_shape(operands)
+        shape = (*vectors.shape[:-2], n, vectors.shape[-1])
+        totals = vectors.new_zeros(shape, dtype=widest_dtype(vectors.device))
+        for tile in _tiles(plan, operands, dtype):
+            values = tile.weighted(tile.values)
+            totals[..., tile.rows, :] += values @ vectors[..., tile.columns, :].to(dtype)
+            if tile.mirrored:
+                totals[..., tile.columns, :] += values.mT @ vectors[..., tile.rows, :].to(dtype)
+        return totals.to(dtype)
+
+    @_without_autocast
+    def form(
+        self, plan: Plan, operands: Sequence[Tensor], wanted: Sequence[int], dtype: torch.dtype
+    ) -> list[Tensor]:
+        """The sum of all entries of all terms, then its gradient in each ``wanted`` slot.
+
+        The sum is NaN if any point is not finite, even where a profile would map that point to 0.
+        """
+        wide = widest_dtype(operands[0].device)
+        total = nan_unless_finite(plan, operands).to(wide)
+        gradients = {slot: operands[slot].new_zeros(operands[slot].shape, dtype=wide) for slot in wanted}
+        for tile in _tiles(plan, operands, dtype):
+            copies = 2 if tile.mirrored else 1
+            total += copies * tile.weighted(tile.values).sum(-1).sum(-1, dtype=wide)
+            tile.add_gradients(gradients, copies)
+        return [total.to(dtype), *[gradients[slot].to(dtype) for slot in wanted]]
+
+    @_without_autocast
+    def dense(self, plan: Plan, operands: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+        """The sum of the terms as an explicit (n, m) matrix."""
+        matrix = operands[0].new_zeros(
+            (*plan.batch_shape(operands), *plan.matrix_shape(operands)), dtype=dtype
+        )
+        for tile in _tiles(plan, operands, dtype):
+            values = tile.weighted(tile.values)
+            matrix[..., tile.rows, tile.columns] += values
+            if tile.mirrored:
+                matrix[..., tile.columns, tile.rows] += values.mT
+        return matrix
+
+    def positive_median(self, values: Tensor) -> Tensor:
+        """The lower median of the positive entries along the last axis; 0 where there are none."""
+        rank = ((values > 0).sum(-1, keepdim=True) // 2).clamp_(max=values.shape[-1] - 1)
+        return values.sort(descending=True).values.gather(-1, rank)[..., 0]
+
+    @_without_autocast
+    def fourier_sums(self, points: Tensor, origin: Tensor, frequencies: Tensor) -> Tensor:
+        """``sum_i cos(t.(x_i - origin))`` and the same with sin, for each frequency t.
+
+        Shapes (n, d), (d,) and (f, d) give (2, f), in the widest dtype. There is no batch axis.
+        """
+        dtype = working_dtype(points)
+        origin, frequencies = origin.to(dtype), frequencies.to(dtype)
+        totals = points.new_zeros((2, len(frequencies)), dtype=widest_dtype(points.device))
+        for chunk in points.split(max(1, _tile_edge(points) ** 2 // len(frequencies))):
+            phases = (chunk - origin) @ frequencies.T
+            totals[0] += phases.cos().sum(0)
+            totals[1] += phases.sin_().sum(0)
+        return totals
+
+
+def nan_unless_finite(plan: Plan, operands: Sequence[Tensor]) -> Tensor:
+    """0 for each problem of the batch, or NaN if one of its points is NaN or infinite."""
+    return reduce(torch.add, [(operands[slot] * 0).sum((-2, -1)) for slot in plan.data_slots])
+
+
+class _Tile:
+    """The factors of one term on a block of rows and columns."""
+
+    def __init__(
+        self,
+        term: Term,
+        operands: Sequence[Tensor],
+        rows: slice,
+        columns: slice,
+        mirrored: bool,
+        dtype: torch.dtype,
+    ) -> None:
+        self.term, self.rows, self.columns = term, rows, columns
+        self.mirrored = mirrored  # stands for its transpose too
+        self.scale = term.scale(*term_shape(term, operands))
+        self.gain = 1.0 if term.gain is None else operands[term.gain].to(dtype)[..., None, None]
+        self.arguments, self.values = [], []
+        for slots in term.factors:
+            parts = {role: operands[slot][where].to(dtype) for role, slot, where in self._parts(slots)}
+            factor = slots._replace(**parts)
+            argument = argument_tile(factor)
+            value = evaluate(profiles.decode(factor.profile), argument.q)
+            if factor.x_offset is not None:
+                value.sub_(factor.x_offset).sub_(factor.y_offset.mT)
+            self.arguments.append(argument)
+            self.values.append(value)
+
+    def _parts(self, factor: Factor) -> Iterator[tuple[str, int, Any]]:
+        """Each role of the factor, its slot, and the index of this tile's part of that operand."""
+        across = self.columns if factor.argument == "matrix" else slice(None)
+        for role, slot in zip(Factor._fields[2:], factor[2:], strict=True):
+            if slot is not None:
+                where = (..., self.rows, across) if role in X_SIDE else (..., self.columns, slice(None))
+                yield role, slot, where if role in X_SIDE + Y_SIDE else ...
+
+    def _masked_product(self, values: Sequence[Tensor]) -> Tensor:
+        product = reduce(torch.mul, values) if values else torch.ones_like(self.values[0])
+        shift = self.rows.start - self.columns.start
+        if self.term.pairs == "upper":
+            return product.triu(shift + 1)
+        if self.term.pairs == "lower":
+            return product.tril(shift - 1)
+        if self.term.pairs == "distinct" and shift == 0:
+            return product.triu(1) + product.tril(-1)
+        return product
+
+    def weighted(self, values: Sequence[Tensor]) -> Tensor:
+        return self._masked_product(values) * (self.scale * self.gain)
+
+    def add_gradients(self, gradients: dict[int, Tensor], copies: int) -> None:
+        if self.term.gain in gradients:
+            gradients[self.term.gain] += copies * self.scale * self._masked_product(self.values).sum((-2, -1))
+        for index, factor in enumerate(self.term.factors):
+            others, argument, weights = (
+                self.values[:index] + self.values[index + 1 :],
+                self.arguments[index],
+                None,
+            )
+            for role, slot, where in self._parts(factor):
+                if slot not in gradients:
+                    continue
+                if role in ("x_offset", "y_offset"):
+                    gradient = -self.weighted(others).sum(-1 if role == "x_offset" else -2)[..., None]
+                else:
+                    if weights is None:
+                        slope = evaluate(profiles.decode(factor.profile).derivative(), argument.q)
+                        weights = self.weighted([slope, *others])
+                    gradient = argument.pull(role, weights)
+                gradients[slot][where].add_(gradient, alpha=copies)
+
+
+def _tile_edge(like: Tensor) -> int:
+    return _CPU_TILE_EDGE if like.is_cpu else _DEVICE_TILE_EDGE
+
+
+def _tiles(plan: Plan, operands: Sequence[Tensor], dtype: torch.dtype) -> Iterator[_Tile]:
+    batch = max(1, math.prod(plan.batch_shape(operands)))
+    edge = max(8, _tile_edge(operands[0]) // math.isqrt(batch))
+    for term in plan.terms:
+        n, m = term_shape(term, operands)
+        symmetric = term.is_symmetric()
+        for i in range(0, n, edge):
+            first = i if symmetric or term.pairs == "upper" else 0
+            for j in range(first, min(m, i + 1) if term.pairs == "lower" else m, edge):
+                yield _Tile(
+                    term, operands, slice(i, i + edge), slice(j, j + edge), symmetric and i != j, dtype
+                )

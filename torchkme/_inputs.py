@@ -1,0 +1,142 @@
+"""The one place where what users pass becomes tensors of known shape, dtype and device."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+ArrayLike: TypeAlias = Tensor | np.ndarray | Sequence[Any]
+
+DENSE_LIMIT_BYTES = 2**33
+
+
+def as_tensor(values: ArrayLike | float) -> Tensor:
+    """Tensors pass through; arrays, data frames, lists and numbers are converted."""
+    if isinstance(values, Tensor):
+        return values
+    if hasattr(values, "__array__"):
+        # torch refuses negative strides and warns about read-only memory.
+        values = np.require(values, requirements="CWE")
+    return torch.as_tensor(values)
+
+
+def as_sample(values: ArrayLike, name: str, min_rows: int = 1) -> Tensor:
+    """A sample as an (n, d) tensor. Integers stay integers, so that kernels can compare them exactly."""
+    sample = as_tensor(values)
+    if sample.ndim == 1:
+        sample = sample[:, None]
+    if sample.ndim != 2:
+        raise ValueError(
+            f"{name} must have shape (n, d) or (n,), got {tuple(sample.shape)}. Use {name}.flatten(1) if "
+            "each row is one point, such as an image, or torch.vmap for a batch of point sets."
+        )
+    if sample.shape[0] < min_rows or sample.shape[1] == 0:
+        raise ValueError(
+            f"{name} needs at least {min_rows} row(s) and one column here, got shape {tuple(sample.shape)}."
+        )
+    if sample.is_complex():
+        raise ValueError(f"{name} must be real, got {sample.dtype}. Use torch.view_as_real({name}).")
+    return sample
+
+
+def check_same_device(first: Tensor, second: Tensor, names: tuple[str, str] = ("x", "y")) -> None:
+    if first.device != second.device:
+        raise ValueError(
+            f"{names[0]} is on {first.device} but {names[1]} is on {second.device}. Move one with .to()."
+        )
+
+
+def _check_same_size(x: Tensor, y: Tensor, axis: int, names: tuple[str, str]) -> None:
+    check_same_device(x, y, names)
+    if x.shape[axis] != y.shape[axis]:
+        raise ValueError(
+            f"{names[0]} and {names[1]} must have the same number of {('rows', 'columns')[axis]}, "
+            f"got shapes {tuple(x.shape)} and {tuple(y.shape)}."
+        )
+
+
+def as_comparable(
+    x: ArrayLike, y: ArrayLike, names: tuple[str, str] = ("x", "y"), min_rows: int = 1
+) -> tuple[Tensor, Tensor]:
+    """Two samples from one space: the same columns, device and dtype."""
+    x, y = as_sample(x, names[0], min_rows), as_sample(y, names[1], min_rows)
+    _check_same_size(x, y, 1, names)
+    if x.dtype == y.dtype:
+        return x, y
+    dtype = torch.promote_types(x.dtype, y.dtype)
+    return x.to(dtype), y.to(dtype)
+
+
+def as_paired(
+    x: ArrayLike, y: ArrayLike, names: tuple[str, str] = ("x", "y"), min_rows: int = 1
+) -> tuple[Tensor, Tensor]:
+    """Two variables observed together: the same rows and device."""
+    x, y = as_sample(x, names[0], min_rows), as_sample(y, names[1], min_rows)
+    _check_same_size(x, y, 0, names)
+    return x, y
+
+
+def as_floating(values: Tensor) -> Tensor:
+    return values if values.is_floating_point() else values.to(torch.get_default_dtype())
+
+
+def working_dtype(*tensors: Tensor) -> torch.dtype:
+    """The dtype of sums and results: float64 if any input has it, else float32."""
+    for tensor in tensors:
+        if tensor.dtype == torch.float64:
+            return torch.float64
+    return torch.float32
+
+
+def widest_dtype(device: torch.device) -> torch.dtype:
+    """The dtype for totals: float64, except on Apple GPUs, which lack it."""
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
+def on_device(parameter: Tensor, device: torch.device) -> Tensor:
+    """A kernel parameter beside its data. Scalars travel as launch arguments, which needs no sync."""
+    if parameter.device == device:
+        return parameter
+    dtype = widest_dtype(device)
+    if parameter.ndim == 0 and parameter.is_cpu:
+        return torch.ones((), dtype=dtype, device=device) * parameter.to(dtype)
+    return parameter.to(device, dtype)
+
+
+def as_probabilities(weights: ArrayLike, sample: Tensor, name: str) -> Tensor:
+    """One weight per row of ``sample``, scaled to sum to 1."""
+    weights = as_tensor(weights)
+    if weights.shape != sample.shape[:1]:
+        raise ValueError(
+            f"{name} must hold one weight per row, shape ({sample.shape[0]},), got {tuple(weights.shape)}."
+        )
+    check_same_device(weights, sample, (name, "its sample"))
+    weights = weights.to(working_dtype(weights, sample))
+    return weights / weights.sum()
+
+
+def check_positive(value: float, name: str) -> float:
+    if not 0 < value < math.inf:
+        raise ValueError(f"{name} must be a positive, finite number, got {value}.")
+    return float(value)
+
+
+def check_finite(**tensors: Tensor) -> None:
+    """Refuses NaN and inf. This waits for the device, so losses do not call it."""
+    for name, tensor in tensors.items():
+        bad = int((~torch.isfinite(tensor)).sum())
+        if bad:
+            raise ValueError(f"{name} holds {bad} NaN or infinite value(s). Drop or impute those rows.")
+
+
+def check_fits(what: str, shape: Sequence[int], dtype: torch.dtype, alternative: str) -> None:
+    """Refuses a dense result that is too large, before it is allocated."""
+    size = math.prod(shape) * dtype.itemsize
+    if size > DENSE_LIMIT_BYTES:
+        raise ValueError(
+            f"{what} of shape {tuple(shape)} would take {size / 2**30:,.1f} GiB, above the limit of "
+            f"{DENSE_LIMIT_BYTES // 2**30} GiB. {alternative}"
+        )

@@ -1,0 +1,50 @@
+"""What every ``autograd.Function`` of the library shares, and the only place that touches torch's internals."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch._functorch.utils import unwrap_dead_wrappers
+from torch.autograd import forward_ad
+
+_Result = TypeVar("_Result")
+
+
+class Function(torch.autograd.Function):
+    @classmethod
+    def call(cls, *args: Any) -> Any:
+        """``apply`` without its binding of default arguments, which costs as much as a small MMD."""
+        if torch._C._are_functorch_transforms_active():
+            return cls.apply(*args)
+        return super(torch.autograd.Function, cls).apply(*unwrap_dead_wrappers(args))  # type: ignore[misc]
+
+    @staticmethod
+    def save(ctx: Any, tensors: Sequence[Tensor]) -> None:
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*tensors)
+        ctx.save_for_forward(*tensors)
+
+
+def below_autograd(operator: Callable[..., _Result], *args: Any) -> _Result:
+    with torch._C._AutoDispatchBelowAutograd():
+        return operator(*args)
+
+
+@contextmanager
+def saved_primals(ctx: Any) -> Iterator[list[Tensor]]:
+    """The saved tensors, for a ``jvp`` rule that outer forward-mode levels can differentiate.
+
+    Torch turns forward mode off inside the rule, which would make ``jacfwd(jacfwd(f))`` silently zero.
+    """
+    with forward_ad._set_fwd_grad_enabled(True):
+        yield [forward_ad.unpack_dual(tensor).primal for tensor in ctx.saved_tensors]
+
+
+def batch_first(info: Any, axes: Sequence[int | None], tensors: Sequence[Tensor]) -> list[Tensor]:
+    """For a ``vmap`` rule: every tensor with the mapped axis in front, expanded where it had none."""
+    return [
+        tensor.expand(info.batch_size, *tensor.shape) if axis is None else tensor.movedim(axis, 0)
+        for tensor, axis in zip(tensors, axes, strict=True)
+    ]

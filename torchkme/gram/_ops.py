@@ -1,0 +1,96 @@
+"""The reductions as ``torch.ops.torchkme`` operators, which compilers treat as opaque calls."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from torchkme._backends import get_backend
+from torchkme._backends.terms import Plan, Term, encode, plan_of
+from torchkme.gram._centring import with_offsets
+
+library = torch.library.Library("torchkme", "DEF")
+
+
+def define(schema: str, run: Callable[..., object], fake: Callable[..., object]) -> torch._ops.OpOverload:
+    name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    library.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"torchkme::{name}", fake, lib=library)
+    operator: torch._ops.OpOverload = getattr(torch.ops.torchkme, name).default
+    return operator
+
+
+def _one_batch_axis(batch: torch.Size, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    return tensors if len(batch) < 2 else [tensor.flatten(0, len(batch) - 1) for tensor in tensors]
+
+
+def _all_batch_axes(batch: torch.Size, tensor: Tensor) -> Tensor:
+    return tensor if len(batch) < 2 else tensor.unflatten(0, batch)
+
+
+def _product(spec: str, backend: str, vectors: Tensor, operands: list[Tensor]) -> Tensor:
+    plan, batch = plan_of(spec), vectors.shape[:-2]
+    vectors, *flat = _one_batch_axis(batch, [vectors, *operands])
+    result = get_backend(backend, vectors.device).product(plan, flat, vectors, plan.dtype(flat, vectors))
+    return _all_batch_axes(batch, result)
+
+
+def _fake_product(spec: str, backend: str, vectors: Tensor, operands: list[Tensor]) -> Tensor:
+    plan = plan_of(spec)
+    shape = (*vectors.shape[:-2], plan.matrix_shape(operands)[0], vectors.shape[-1])
+    return vectors.new_empty(shape, dtype=plan.dtype(operands, vectors))
+
+
+def _form(
+    spec: str, backend: str, wanted: list[int], nonnegative: bool, operands: list[Tensor]
+) -> list[Tensor]:
+    plan = plan_of(spec)
+    batch, dtype = plan.batch_shape(operands), plan.dtype(operands)
+    flat = _one_batch_axis(batch, operands)
+    engine = get_backend(backend, flat[0].device)
+    if plan.has_centring:
+        ones = flat[0].new_ones((*plan.batch_shape(flat), plan.matrix_shape(flat)[1], 1), dtype=dtype)
+        terms, flat, _ = with_offsets(
+            plan.terms, flat, lambda term: engine.product(_plan([term]), flat, ones, dtype)
+        )
+        plan = _plan(terms)
+    results = engine.form(plan, flat, wanted, dtype)
+    if nonnegative:  # only rounding makes it negative, so the derivatives stay as they are
+        results[0].clamp_min_(0)
+    return [_all_batch_axes(batch, result) for result in results]
+
+
+def _fake_form(
+    spec: str, backend: str, wanted: list[int], nonnegative: bool, operands: list[Tensor]
+) -> list[Tensor]:
+    plan = plan_of(spec)
+    shapes = [plan.batch_shape(operands), *[operands[slot].shape for slot in wanted]]
+    return [operands[0].new_empty(shape, dtype=plan.dtype(operands)) for shape in shapes]
+
+
+def _dense(spec: str, backend: str, operands: list[Tensor]) -> Tensor:
+    plan = plan_of(spec)
+    batch = plan.batch_shape(operands)
+    flat = _one_batch_axis(batch, operands)
+    return _all_batch_axes(batch, get_backend(backend, flat[0].device).dense(plan, flat, plan.dtype(flat)))
+
+
+def _fake_dense(spec: str, backend: str, operands: list[Tensor]) -> Tensor:
+    plan = plan_of(spec)
+    shape = (*plan.batch_shape(operands), *plan.matrix_shape(operands))
+    return operands[0].new_empty(shape, dtype=plan.dtype(operands))
+
+
+def _plan(terms: Sequence[Term]) -> Plan:
+    return plan_of(encode(terms))
+
+
+product_op = define(
+    "product(str spec, str backend, Tensor vectors, Tensor[] operands) -> Tensor", _product, _fake_product
+)
+form_op = define(
+    "form(str spec, str backend, int[] wanted, bool nonnegative, Tensor[] operands) -> Tensor[]",
+    _form,
+    _fake_form,
+)
+dense_op = define("dense(str spec, str backend, Tensor[] operands) -> Tensor", _dense, _fake_dense)

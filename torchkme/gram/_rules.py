@@ -1,0 +1,215 @@
+"""Derivative and batching rules of the reductions. Each rule calls the reductions again, so all orders follow.
+
+With P the sum of the terms and dP its derivative along the tangents t:
+
+    product  P V      reverse: the gradients of the form of P * (G V')     forward: dP V + P dV
+    dense    P        reverse: the gradients of the form of P * G          forward: dP
+    form     S, dS    reverse: g dS + (Hessian) G                          forward: dS . t, (Hessian) t
+
+and (Hessian) t is the gradient of the form of dP.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchkme._backends.profiles import IDENTITY
+from torchkme._backends.terms import Factor, Term, encode, plan_of
+from torchkme.gram._centring import centring_offsets, with_offsets
+from torchkme.gram._function import Function, batch_first, below_autograd, saved_primals
+from torchkme.gram._ops import dense_op, form_op, library, product_op
+from torchkme.gram._tangents import differentiate
+
+
+def product(spec: str, backend: str, vectors: Tensor, *operands: Tensor) -> Tensor:
+    result: Tensor = _Product.call(spec, backend, vectors, *operands)
+    return result
+
+
+def dense(spec: str, backend: str, *operands: Tensor) -> Tensor:
+    result: Tensor = _Dense.call(spec, backend, *operands)
+    return result
+
+
+def form(spec: str, backend: str, nonnegative: bool, *operands: Tensor) -> Tensor:
+    """The gradients that autograd will ask for are computed now, in the same sweep."""
+    value: Tensor = _Form.call(spec, backend, _Slots(_tracked(operands)), nonnegative, *operands)[0]
+    return value
+
+
+class _Slots(tuple[int, ...]):
+    """A tuple that torch.func does not take for a container of tensors."""
+
+
+def _tracked(operands: Sequence[Tensor]) -> list[int]:
+    return [
+        slot for slot, operand in enumerate(operands) if operand.requires_grad and torch.is_grad_enabled()
+    ]
+
+
+def _by_slot(values: Sequence[Any]) -> dict[int, Any]:
+    """The entries that are present: tangents that are not None, flags that are true."""
+    return {slot: value for slot, value in enumerate(values) if value is not None and value is not False}
+
+
+def _gradients(
+    terms: Sequence[Term], backend: str, wanted: Sequence[int], operands: Sequence[Tensor]
+) -> dict[int, Tensor]:
+    if not terms or not wanted:
+        return {slot: torch.zeros_like(operands[slot]) for slot in wanted}
+    _, *gradients = _Form.call(encode(terms), backend, _Slots(wanted), False, *operands)
+    return dict(zip(wanted, gradients, strict=True))
+
+
+def _hessian_product(
+    spec: str, backend: str, wanted: Sequence[int], operands: Sequence[Tensor], tangents: Mapping[int, Tensor]
+) -> dict[int, Tensor]:
+    plan = plan_of(spec)
+    points = operands[plan.terms[0].factors[0].y]
+    ones = points.new_ones((*points.shape[:-1], 1), dtype=plan.dtype(operands))
+    terms, extended, offsets = with_offsets(
+        plan.terms, operands, lambda term: product(encode([term]), backend, ones, *operands)
+    )
+    moving = dict(tangents)
+    for term, slot in offsets.items():
+        derivative, needed = differentiate([term], operands, tangents)
+        if derivative:
+            moving[slot] = centring_offsets(product(encode(derivative), backend, ones, *needed), term.pairs)
+    derivative, needed = differentiate(terms, extended, moving)
+    return _gradients(derivative, backend, wanted, needed)
+
+
+class _Product(Function):
+    @staticmethod
+    def forward(spec: str, backend: str, vectors: Tensor, *operands: Tensor) -> Tensor:
+        return below_autograd(product_op, spec, backend, vectors, operands)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.spec, ctx.backend, *tensors = inputs
+        Function.save(ctx, tensors)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor | None) -> tuple[Tensor | None, ...]:
+        vectors, *operands = ctx.saved_tensors
+        terms, count = plan_of(ctx.spec).terms, len(operands)
+        wanted = list(_by_slot([*ctx.needs_input_grad[3:], ctx.needs_input_grad[2]]))
+        if upstream is None:
+            gradients = {}
+        elif wanted == [count]:
+            transposed = encode([term.transposed() for term in terms])
+            gradients = {count: product(transposed, ctx.backend, upstream, *operands)}
+        else:
+            weighted = [term.times(Factor("dot", IDENTITY, count + 1, count)) for term in terms]
+            gradients = _gradients(weighted, ctx.backend, wanted, [*operands, vectors, upstream])
+        return None, None, gradients.get(count), *[gradients.get(slot) for slot in range(count)]
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Tensor:
+        with saved_primals(ctx) as (vectors, *operands):
+            derivative, needed = differentiate(plan_of(ctx.spec).terms, operands, _by_slot(tangents[3:]))
+            parts = [product(encode(derivative), ctx.backend, vectors, *needed)] if derivative else []
+            if tangents[2] is not None or not parts:
+                moved = torch.zeros_like(vectors) if tangents[2] is None else tangents[2]
+                parts.append(product(ctx.spec, ctx.backend, moved, *operands))
+            return sum(parts[1:], parts[0])
+
+    @staticmethod
+    def vmap(info: Any, axes: Any, spec: str, backend: str, *tensors: Tensor) -> tuple[Tensor, int]:
+        return product(spec, backend, *batch_first(info, axes[2:], tensors)), 0
+
+
+class _Dense(Function):
+    @staticmethod
+    def forward(spec: str, backend: str, *operands: Tensor) -> Tensor:
+        return below_autograd(dense_op, spec, backend, operands)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.spec, ctx.backend, *operands = inputs
+        Function.save(ctx, operands)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor | None) -> tuple[Tensor | None, ...]:
+        operands, gradients = ctx.saved_tensors, {}
+        if upstream is not None:
+            weighted = [
+                term.times(Factor("matrix", IDENTITY, len(operands))) for term in plan_of(ctx.spec).terms
+            ]
+            wanted = list(_by_slot(ctx.needs_input_grad[2:]))
+            gradients = _gradients(weighted, ctx.backend, wanted, [*operands, upstream])
+        return None, None, *[gradients.get(slot) for slot in range(len(operands))]
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Tensor:
+        with saved_primals(ctx) as operands:
+            derivative, needed = differentiate(plan_of(ctx.spec).terms, operands, _by_slot(tangents[2:]))
+            if not derivative:
+                return torch.zeros_like(dense(ctx.spec, ctx.backend, *operands))
+            return dense(encode(derivative), ctx.backend, *needed)
+
+    @staticmethod
+    def vmap(info: Any, axes: Any, spec: str, backend: str, *operands: Tensor) -> tuple[Tensor, int]:
+        return dense(spec, backend, *batch_first(info, axes[2:], operands)), 0
+
+
+class _Form(Function):
+    """Returns the value and the wanted gradients. As outputs, the gradients stay differentiable."""
+
+    @staticmethod
+    def forward(
+        spec: str, backend: str, wanted: _Slots, nonnegative: bool, *operands: Tensor
+    ) -> tuple[Tensor, ...]:
+        return tuple(below_autograd(form_op, spec, backend, wanted, nonnegative, operands))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+        ctx.spec, ctx.backend, ctx.wanted, _, *operands = inputs
+        ctx.count = len(operands)
+        Function.save(ctx, [*operands, *output[1:]])
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor | None, *second: Tensor | None) -> tuple[Tensor | None, ...]:
+        saved = ctx.saved_tensors
+        operands, needed = saved[: ctx.count], list(_by_slot(ctx.needs_input_grad[4:]))
+        results: list[Tensor | None] = [None] * ctx.count
+        if upstream is not None:
+            gradients = dict(zip(ctx.wanted, saved[ctx.count :], strict=True))
+            if missing := [slot for slot in needed if slot not in gradients]:
+                gradients |= _gradients(plan_of(ctx.spec).terms, ctx.backend, missing, operands)
+            for slot in needed:
+                own_axes = (None,) * (gradients[slot].ndim - upstream.ndim)
+                results[slot] = gradients[slot] * (upstream[(..., *own_axes)] if upstream.ndim else upstream)
+        if tangents := {ctx.wanted[index]: tangent for index, tangent in _by_slot(second).items()}:
+            for slot, part in _hessian_product(ctx.spec, ctx.backend, needed, operands, tangents).items():
+                results[slot] = part if results[slot] is None else part + results[slot]
+        return None, None, None, None, *results
+
+    @staticmethod
+    def jvp(ctx: Any, *all_tangents: Any) -> tuple[Tensor, ...]:
+        with saved_primals(ctx) as saved:
+            plan, operands, tangents = plan_of(ctx.spec), saved[: ctx.count], _by_slot(all_tangents[4:])
+            batch, dtype = plan.batch_shape(operands), plan.dtype(operands)
+            gradients = _gradients(plan.terms, ctx.backend, list(tangents), operands)
+            parts = [(gradients[slot] * tangents[slot]).reshape(*batch, -1).sum(-1) for slot in tangents]
+            moved = _hessian_product(ctx.spec, ctx.backend, ctx.wanted, operands, tangents)
+            return sum(parts[1:], parts[0]).to(dtype), *[moved[slot].to(dtype) for slot in ctx.wanted]
+
+    @staticmethod
+    def vmap(
+        info: Any, axes: Any, spec: str, backend: str, wanted: _Slots, nonnegative: bool, *operands: Tensor
+    ) -> tuple[tuple[Tensor, ...], int]:
+        batched = batch_first(info, axes[4:], operands)
+        # A batched tensor hides that it requires grad, which shows only now.
+        more = _Slots([*wanted, *[slot for slot in _tracked(batched) if slot not in wanted]])
+        return _Form.call(spec, backend, more, nonnegative, *batched)[: 1 + len(wanted)], 0
+
+
+# Exported graphs call the operators directly, and get the same rules.
+library.impl("product", lambda *args: product(*args[:-1], *args[-1]), "Autograd")
+library.impl("dense", lambda *args: dense(*args[:-1], *args[-1]), "Autograd")
+library.impl(
+    "form", lambda *args: list(_Form.call(*args[:2], _Slots(args[2]), args[3], *args[4])), "Autograd"
+)

@@ -1,0 +1,80 @@
+"""The product rule on terms of slots. Every higher derivative in the library comes from it."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from torchkme._backends import profiles
+from torchkme._backends.profiles import IDENTITY, ZERO
+from torchkme._backends.terms import Factor, Term, Terms
+
+
+def differentiate(
+    terms: Sequence[Term], operands: Sequence[Tensor], tangents: Mapping[int, Tensor]
+) -> tuple[Terms, list[Tensor]]:
+    """The derivative of the terms along ``tangents`` (by slot), and the extended operands that it needs."""
+    extended = list(operands)
+    moving: dict[int, int] = {}
+
+    def append(tensor: Tensor) -> int:
+        extended.append(tensor)
+        return len(extended) - 1
+
+    for slot, tangent in tangents.items():
+        moving[slot] = append(tangent)
+    # Operands that enter as a difference move together; the one at rest gets a zero tangent.
+    for factor in (factor for term in terms for factor in term.factors if factor.argument != "matrix"):
+        for pair in _differences(factor):
+            if any(slot in tangents for slot in pair):
+                moving |= {slot: append(torch.zeros_like(operands[slot])) for slot in set(pair) - set(moving)}
+
+    derivative = []
+    for term in terms:
+        if term.gain in tangents:
+            derivative.append(term._replace(gain=moving[term.gain]))
+        for index, factor in enumerate(term.factors):
+            before, after = term.factors[:index], term.factors[index + 1 :]
+            for multiple, factors in _factor_tangents(factor, moving, set(tangents)):
+                coefficient = multiple * term.coefficient
+                derivative.append(term._replace(factors=before + factors + after, coefficient=coefficient))
+    return tuple(derivative), extended
+
+
+def _differences(factor: Factor) -> list[tuple[int, int]]:
+    points = [] if factor.argument == "dot" else [(factor.x, factor.y), (factor.u, factor.v)]
+    return [*points, (factor.x_offset, factor.y_offset)]
+
+
+def _factor_tangents(
+    factor: Factor, moving: Mapping[int, int], active: set[int]
+) -> Iterator[tuple[float, tuple[Factor, ...]]]:
+    """d(f(q) - a - b) = f'(q) dq - da - db."""
+    if {factor.x_offset, factor.y_offset} & active:
+        da, db = moving[factor.x_offset], moving[factor.y_offset]
+        yield 1.0, (Factor("dot", ZERO, da, db, x_offset=da, y_offset=db),)
+    slope = profiles.decode(factor.profile).derivative()
+    if not any(slope.weights):
+        return
+    bare = factor._replace(x_offset=None, y_offset=None)
+    outer = () if factor.profile == IDENTITY else (bare._replace(profile=slope.encode()),)
+    for multiple, inner in _argument_tangents(bare._replace(profile=IDENTITY), moving, active):
+        yield multiple, (*outer, inner)
+
+
+def _argument_tangents(
+    q: Factor, moving: Mapping[int, int], active: set[int]
+) -> Iterator[tuple[float, Factor]]:
+    if q.argument in ("dot", "matrix"):
+        if q.x in active:
+            yield 1.0, q._replace(x=moving[q.x])
+        if q.y in active:
+            yield 1.0, q._replace(y=moving[q.y])
+        return
+    cross = q if q.argument == "cross" else q._replace(argument="cross", u=q.x, v=q.y)
+    if {q.x, q.y} & active:
+        yield 1.0 if q.argument == "cross" else 2.0, cross._replace(x=moving[q.x], y=moving[q.y])
+    if {q.u, q.v} & active:
+        yield 1.0, cross._replace(u=moving[q.u], v=moving[q.v])
+    if q.metric in active:
+        yield 1.0, cross._replace(metric=moving[q.metric])

@@ -1,0 +1,80 @@
+"""The kernels without a bandwidth."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from torchkme._inputs import as_floating, check_positive, working_dtype
+from torchkme.gram import Factor, Profile, Term
+from torchkme.kernels._bandwidth import as_points, distance_blocks
+from torchkme.kernels._base import Blocks, Kernel
+
+_NEGATIVE_ROOT = Profile("power", 0.5, weights=(-1.0,)).encode()
+# Between whole-numbered points q is 0 or at least 1, and there this underflows to exactly 0.
+_ONE_AT_ZERO = Profile("exp", rates=(1000.0,)).encode()
+
+
+class Energy(Kernel):
+    """``-r``, so that ``mmd2`` is the energy distance and ``hsic`` the squared distance covariance.
+
+    It is only conditionally positive definite, so solves refuse it.
+    """
+
+    is_characteristic = True
+    is_positive_definite = False
+
+    def blocks(self, *samples: Tensor) -> Blocks:
+        return distance_blocks(_NEGATIVE_ROOT, as_points(samples))
+
+
+class Polynomial(Kernel):
+    """``(scale * x.y + offset) ** degree``. With a positive offset it sees all moments up to ``degree``."""
+
+    def __init__(self, degree: int = 3, scale: float = 1.0, offset: float = 1.0) -> None:
+        super().__init__()
+        if not (degree >= 1 and degree % 1 == 0):
+            raise ValueError(f"degree must be a whole number of at least 1, got {degree}.")
+        if not 0 <= offset < math.inf:
+            raise ValueError(f"offset must be finite and not negative, got {offset}.")
+        self.degree, self.scale, self.offset = int(degree), check_positive(scale, "scale"), float(offset)
+        self.profile = Profile("power", float(degree), self.offset, rates=(self.scale,)).encode()
+
+    def blocks(self, *samples: Tensor) -> Blocks:
+        points = [as_floating(sample) for sample in samples]
+        return lambda i, j: (Term((Factor("dot", self.profile, points[i], points[j]),)),)
+
+    def extra_repr(self) -> str:
+        return f"degree={self.degree}, scale={self.scale}, offset={self.offset}"
+
+
+class Linear(Polynomial):
+    """``x.y``."""
+
+    def __init__(self) -> None:
+        super().__init__(1, 1.0, 0.0)
+
+    def extra_repr(self) -> str:
+        return ""
+
+
+class Delta(Kernel):
+    """1 where two rows are equal and 0 elsewhere: the kernel for labels. Exact for integers of any size."""
+
+    is_characteristic = True
+    is_bounded = True
+
+    def blocks(self, *samples: Tensor) -> Blocks:
+        return distance_blocks(_ONE_AT_ZERO, [_digits(sample) for sample in samples])
+
+
+def _digits(sample: Tensor) -> Tensor:
+    """Each value's bits as 16-bit whole numbers, which float32 holds exactly."""
+    if sample.dtype.itemsize == 1:
+        return sample.float()
+    if not sample.is_floating_point():
+        return sample.flatten().contiguous().view(torch.int16).view(sample.shape[0], -1).float()
+    bits = (sample.detach() + 0.0).flatten().view(torch.int16).view(sample.shape[0], -1)  # -0 + 0 is 0
+    return bits.to(working_dtype(sample)) + (sample * 0).sum(
+        1, keepdim=True
+    )  # which keeps NaN and inf visible

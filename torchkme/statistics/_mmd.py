@@ -1,0 +1,70 @@
+"""Maximum mean discrepancy: the distance between two mean embeddings."""
+
+import torch
+from torch import Tensor
+
+from torchkme._inputs import ArrayLike, as_comparable, as_probabilities
+from torchkme.gram import Terms, averaged, form, restricted, scaled, weighted
+from torchkme.kernels import Kernel
+from torchkme.kernels._default import kernel_or_default
+
+
+def mmd2(
+    x: ArrayLike,
+    y: ArrayLike,
+    kernel: Kernel | None = None,
+    *,
+    unbiased: bool = False,
+    x_weights: ArrayLike | None = None,
+    y_weights: ArrayLike | None = None,
+) -> Tensor:
+    """The squared MMD, ``mean k(x, x') + mean k(y, y') - 2 mean k(x, y)``.
+
+    Args:
+        x: A sample of shape (n, d), or (n,) for scalars.
+        y: A sample of shape (m, d).
+        kernel: By default a Gaussian whose bandwidth is the median distance in the pooled sample.
+        unbiased: Leaves out the pairs of a point with itself. The result can then be negative.
+        x_weights: One weight per row, scaled to sum to 1. The median ignores weights.
+        y_weights: The same for y.
+
+    Example:
+        >>> mmd2([0.0, 1.0], [0.0, 1.0, 2.0], Gaussian(1.0))
+        tensor(0.1179)
+    """
+    x, y = as_comparable(x, y, min_rows=2 if unbiased else 1)
+    kernel = kernel_or_default(kernel)
+    block = kernel.blocks(x, y)
+    if x_weights is None and y_weights is None:
+        terms = averaged(block(0, 0), 1.0, unbiased) + averaged(block(0, 1), -2.0)
+        terms += averaged(block(1, 1), 1.0, unbiased)
+    else:
+        p, q = _weights(x_weights, x, "x_weights"), _weights(y_weights, y, "y_weights")
+        terms = _self_terms(block(0, 0), p, unbiased) + weighted(block(0, 1), p, -2 * q)
+        terms += _self_terms(block(1, 1), q, unbiased)
+    return form(terms, nonnegative=not unbiased and kernel.is_conditionally_positive)
+
+
+def mmd(x: ArrayLike, y: ArrayLike, kernel: Kernel | None = None) -> Tensor:
+    """The MMD: the root of the biased :func:`mmd2`, and a distance. At 0 its gradient is 0."""
+    x, y = as_comparable(x, y)
+    squared = mmd2(x, y, kernel)
+    if x.shape == y.shape:  # the root would magnify rounding of 1e-8 to 1e-4
+        squared = squared * (x != y).any()
+    return safe_sqrt(squared)
+
+
+def safe_sqrt(squared: Tensor) -> Tensor:
+    """The root of a squared norm, with value and gradient 0 at or below 0. NaN passes through."""
+    zero = squared <= 0
+    return squared.masked_fill(zero, 1).sqrt().masked_fill(zero, 0)
+
+
+def _weights(weights: ArrayLike | None, sample: Tensor, name: str) -> Tensor:
+    given = torch.ones(sample.shape[0], device=sample.device) if weights is None else weights
+    return as_probabilities(given, sample, name)[:, None]
+
+
+def _self_terms(terms: Terms, weights: Tensor, unbiased: bool) -> Terms:
+    terms = weighted(terms, weights, weights)
+    return scaled(restricted(terms, "distinct"), 1 / (1 - weights.square().sum())) if unbiased else terms
