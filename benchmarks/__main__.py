@@ -1,0 +1,81 @@
+"""``python -m benchmarks [suite ...]``: prints a Markdown table, one row as each case finishes."""
+
+import argparse
+import pkgutil
+import platform
+import re
+from importlib import import_module
+from pathlib import Path
+
+import torch
+
+from benchmarks import suites
+from benchmarks.runner import OURS, Report, measure
+
+COLUMNS = ("Case", "torchkme", "Fastest peer", "Ratio (quartiles)", "Target", "Peak MB, ours / peer", "Other peers")
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds:.3g} s" if seconds >= 0.9995 else f"{seconds * 1e3:.3g} ms"
+
+
+def row(report: Report) -> str:
+    case, ratio = report.case, report.ratio
+    ours = duration(report.median(OURS))
+    if case.floor_seconds:
+        ours += f" ({case.floor_seconds() / report.median(OURS):.0%} of the ceiling)"
+    peers = [
+        f"{name} {duration(report.median(name))}" + " (VALUES DIFFER)" * (name in report.disagreeing)
+        for name in report.peers
+    ]
+    peaks = [report.peak_bytes[name] for name in (OURS, *report.peers[:1])]
+    cells = [
+        case.name,
+        ours,
+        "".join(peers[:1]),
+        "{:.1f}x ({:.1f} to {:.1f})".format(ratio, *report.spread()) if ratio else "",
+        f"{case.target:g}x" + ", missed" * (ratio < case.target) if case.target and ratio else "",
+        " / ".join("?" if peak is None else f"{peak / 2**20:.0f}" for peak in peaks),
+        ", ".join(peers[1:]),
+    ]
+    return "| " + " | ".join(cells) + " |"
+
+
+def hardware(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    cpuinfo = Path("/proc/cpuinfo")
+    models = re.findall(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else []
+    model = models[0] if models else platform.processor()
+    return f"{model}, {torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}"
+
+
+def main() -> None:
+    names = [module.name for module in pkgutil.iter_modules(suites.__path__)]
+    parser = argparse.ArgumentParser(description="Times torchkme beside its peers.")
+    parser.add_argument("suites", nargs="*", default=names, help=f"any of {', '.join(names)}; by default all")
+    parser.add_argument("--only", default="", help="a regular expression that case names must match")
+    parser.add_argument("--targets", action="store_true", help="only the cases that have a target")
+    parser.add_argument("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--seconds", type=float, default=2.0, help="time for the rounds of one case")
+    parser.add_argument("--ranked", action="store_true", help="print the table again, worst ratio first")
+    options = parser.parse_args()
+
+    header = "| " + " | ".join(COLUMNS) + " |\n" + "|---" * len(COLUMNS) + "|"
+    print(f"{hardware(options.device)}; torch {torch.__version__}\n\n{header}", flush=True)
+    reports = []
+    for suite in options.suites:
+        for case in import_module(f"benchmarks.suites.{suite}").cases(options.device):
+            if re.search(options.only, case.name) and (case.target or not options.targets):
+                torch.manual_seed(0)
+                torch.compiler.reset()
+                reports.append(measure(case, options.device, options.seconds))
+                print(row(reports[-1]), flush=True)
+    if options.ranked:
+        print(f"\n{header}", *map(row, sorted(reports, key=lambda report: report.ratio or 1e9)), sep="\n")
+    if any(report.disagreeing for report in reports):
+        raise SystemExit("Some peers' values differ from ours.")
+
+
+if __name__ == "__main__":
+    main()
