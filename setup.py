@@ -14,7 +14,13 @@ setup(
             sorted(glob("csrc/*.cpp")),
             depends=sorted(glob("csrc/*.h")),
             cxx_std=17,
-            extra_compile_args=["-O3", "-ffp-contract=fast", "-fno-math-errno", "-Wno-maybe-uninitialized"],
+            extra_compile_args=[
+                "-O3",
+                "-ffp-contract=fast",
+                "-fno-math-errno",
+                "-fno-wrapv",
+                "-Wno-maybe-uninitialized",
+            ],
             optional=True,  # without a compiler, the tiled backend takes over
         )
     ]

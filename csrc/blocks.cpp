@@ -9,7 +9,7 @@ namespace {
 // Longer edges would sum too many terms in float32; shorter ones would spend their time packing.
 constexpr int kLongestEdge = 16, kShortestEdge = 3;
 constexpr std::int64_t kPanelElements = 1 << 18;
-constexpr int kBlocksPerThread = 16;
+constexpr int kBlocksPerThread = 4;
 // Costs count one feature of one tile. A profile costs about 12; waking a thread pays from about 150.
 constexpr double kProfileCost = 12, kCostPerThread = 150;
 
@@ -38,8 +38,8 @@ BlockCursor::BlockCursor(const Call& call, const Term* first, const Term* last, 
     std::int64_t width = call.reduction == Reduction::kProduct ? call.operands.back().width : 0;
     for (const Factor& factor : term->factors) width += call.operands[factor.x].width;
     const double share = visits(*term, 0, 1) && visits(*term, 1, 0) ? 1 : 0.5;
-    const double count = share * batches_ * ceil_div(rows(term->factors[0].x), kTile) *
-                         ceil_div(rows(term->factors[0].y), kTile);
+    const double count =
+        share * batches_ * ceil_div(rows(term->factors[0].x), kTile) * ceil_div(rows(term->factors[0].y), kTile);
     tiles += count;
     cost += count * (width + kProfileCost);
     widest = std::max(widest, width);
@@ -61,8 +61,7 @@ bool BlockCursor::next(Block& block) {
         const std::int64_t row = cell_ % x.blocks, shift = cell_ / x.blocks;
         ++cell_;
         block = {batch_, term, x.span(row), y.span((row + shift) % y.blocks)};
-        const std::int64_t x_last = block.x.first + block.x.tiles - 1,
-                           y_last = block.y.first + block.y.tiles - 1;
+        const std::int64_t x_last = block.x.first + block.x.tiles - 1, y_last = block.y.first + block.y.tiles - 1;
         if (visits(*term, block.x.first, y_last) || visits(*term, x_last, block.y.first)) return true;
       }
     }

@@ -6,8 +6,8 @@ constexpr double kCancellationThreshold = 1.0 / 16;
 // tile[j][i] = sum over k of metric[k] (x_ik - y_jk) (u_ik - v_jk). Unless kGeneral, u = x, v = y and metric
 // = 1.
 template <bool kGeneral, class T>
-void exact_distances(const T* x, const T* y, const T* u, const T* v, const T* metric, std::int64_t width,
-                     int rows, T* tile) {
+void exact_distances(const T* x, const T* y, const T* u, const T* v, const T* metric, std::int64_t width, int rows,
+                     T* tile) {
   constexpr int kRows = kGeneral ? 2 : 3, kVectors = 3;
   for (std::int64_t first = 0; first < width; first += kDepth) {
     const std::int64_t last = std::min(width, first + kDepth);
@@ -32,6 +32,32 @@ void exact_distances(const T* x, const T* y, const T* u, const T* v, const T* me
       }
     }
   }
+}
+
+// Plain squared distances of so few features that x stays in registers.
+template <int kWidth, class T>
+void narrow_distances(const T* __restrict x, const T* __restrict y, int rows, T* __restrict tile) {
+  constexpr int kVectors = kWidth < 3 ? kRowVectors<T> : 3;
+  for (int i = 0; i < kTile; i += kVectors * kLanes<T>) {
+    KME_UNROLL_4 for (int j = 0; j < rows; ++j) {
+      Vec<T> sums[kVectors];
+      KME_UNROLL for (int k = 0; k < kWidth; ++k) {
+        KME_UNROLL for (int c = 0; c < kVectors; ++c) {
+          const Vec<T> gap = load(x + k * kTile + i + c * kLanes<T>) - y[k * kTile + j];
+          sums[c] = k ? sums[c] + gap * gap : gap * gap;
+        }
+      }
+      KME_UNROLL for (int c = 0; c < kVectors; ++c) store(tile + j * kTile + i + c * kLanes<T>, sums[c]);
+    }
+  }
+}
+
+template <class T>
+void plain_distances(const T* x, const T* y, std::int64_t width, int rows, T* tile) {
+  constexpr decltype(&narrow_distances<1, T>) kNarrow[] = {narrow_distances<1, T>, narrow_distances<2, T>,
+                                                           narrow_distances<3, T>, narrow_distances<4, T>};
+  if (width <= 4) return kNarrow[width - 1](x, y, rows, tile);
+  exact_distances<false, T>(x, y, x, y, nullptr, width, rows, tile);
 }
 
 // Turns a tile of dot products into squared distances. Returns false if cancellation spoiled any.

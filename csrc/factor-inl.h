@@ -1,7 +1,8 @@
 // One factor on one block: its packed operands, its current tile, and its private gradient sums.
 
 // Up to this width, differences are about as fast as a matrix product, and cancellation is frequent.
-constexpr int kNarrowWidth = 8;
+constexpr int kNarrowWidth = 12;
+constexpr int kCentreRows = 16;
 
 // Where the gradients of a form go, by slot.
 struct Gradients {
@@ -22,8 +23,7 @@ class FactorBlock {
   // The current tile, zero outside its region. f' is slope_scale() * slopes, and null slopes stand for ones.
   const T *values, *slopes;
 
-  FactorBlock(const Factor& factor, const Call& call, const Gradients& gradients, const Block& block,
-              Scratch& scratch)
+  FactorBlock(const Factor& factor, const Call& call, const Gradients& gradients, const Block& block, Scratch& scratch)
       : factor_(factor),
         block_(block),
         width_(call.operands[factor.x].width),
@@ -31,7 +31,8 @@ class FactorBlock {
     read_metric(call, scratch);
     x_ = read_side(call, gradients, scratch, block.x, factor.x, factor.u, factor.x_offset);
     y_ = read_side(call, gradients, scratch, block.y, factor.y, factor.v, factor.y_offset);
-    if (factor.argument == Argument::kDistance && width_ > kNarrowWidth) centre(scratch);
+    if (factor.argument == Argument::kDistance && width_ > kNarrowWidth)
+      centre(call.operands[factor.x].row<const T>(block.batch, block.x.first_point(0)), scratch);
     if (metric_gradient_) moments_ = scratch.take_zeros<double>(width_);
 
     const Profile& profile = factor.profile;
@@ -83,8 +84,7 @@ class FactorBlock {
     if (!general_) {
       moments_[0] += copies * dot_tiles(weights, q_, rows);
     } else {
-      add_moments(weights, rows, x_.points[i], y_.points[j], x_.partners[i], y_.partners[j], width_, copies,
-                  moments_);
+      add_moments(weights, rows, x_.points[i], y_.points[j], x_.partners[i], y_.partners[j], width_, copies, moments_);
     }
   }
 
@@ -109,17 +109,13 @@ class FactorBlock {
   void commit(double scale) const {
     const double sloped = own_slope_ ? -scale * factor_.profile.rates[0] : scale;
     const int copies = block_.term->symmetric ? 2 : 1;  // each point is on both sides
-    const double sign = factor_.argument == Argument::kDot     ? 1
-                        : factor_.argument == Argument::kCross ? -1
-                                                               : -2;
+    const double sign = factor_.argument == Argument::kDot ? 1 : factor_.argument == Argument::kCross ? -1 : -2;
     for (const Side* side : {&x_, &y_}) {
       if (side->point_sums)
         side->point_totals->add(block_.batch, side->span, side->point_sums, copies * sign * sloped, metric_);
       if (side->partner_sums)
-        side->partner_totals->add(block_.batch, side->span, side->partner_sums, copies * sign * sloped,
-                                  metric_);
-      if (side->offset_sums)
-        side->offset_totals->add(block_.batch, side->span, side->offset_sums, -copies * scale);
+        side->partner_totals->add(block_.batch, side->span, side->partner_sums, copies * sign * sloped, metric_);
+      if (side->offset_sums) side->offset_totals->add(block_.batch, side->span, side->offset_sums, -copies * scale);
     }
     for (std::int64_t k = 0; metric_gradient_ && k < width_; ++k) {
       metric_gradient_->add(block_.batch, per_feature_ ? k : 0, sloped * moments_[k]);
@@ -129,8 +125,8 @@ class FactorBlock {
  private:
   struct Side {
     Span span;
-    Panels<T> points, partners, offsets;  // the partners are u or v; of a distance, the points again
-    Panels<T> centred, scaled, norms;     // for the expansion; scaled is centred times the metric
+    LazyPanels<T> points, partners, offsets;  // the partners are u or v; of a distance, the points again
+    Panels<T> centred, scaled, norms;         // for the expansion; scaled is centred times the metric
     Panels<T> point_sums, partner_sums, offset_sums, weight_sums;
     Totals *point_totals, *partner_totals, *offset_totals;
 
@@ -151,36 +147,40 @@ class FactorBlock {
   Side read_side(const Call& call, const Gradients& gradients, Scratch& scratch, const Span& span, int point,
                  int partner, int offset) const {
     Side side{span};
-    side.partners = side.points = pack<T>(scratch, call.operands[point], block_.batch, span);
-    if (partner != kAbsent) side.partners = pack<T>(scratch, call.operands[partner], block_.batch, span);
-    if (offset != kAbsent) side.offsets = pack<T>(scratch, call.operands[offset], block_.batch, span);
+    side.partners = side.points = LazyPanels<T>(scratch, call.operands[point], block_.batch, span);
+    if (partner != kAbsent) side.partners = LazyPanels<T>(scratch, call.operands[partner], block_.batch, span);
+    if (offset != kAbsent) side.offsets = LazyPanels<T>(scratch, call.operands[offset], block_.batch, span);
     if ((side.point_totals = gradients[point])) side.point_sums = zero_panels<T>(scratch, span, width_);
     if ((side.partner_totals = gradients[partner])) side.partner_sums = zero_panels<T>(scratch, span, width_);
     if ((side.offset_totals = gradients[offset])) side.offset_sums = zero_panels<T>(scratch, span, 1);
     return side;
   }
 
-  // Moves both sides by the mean of the first tile of x, which keeps the norms near the distances.
-  void centre(Scratch& scratch) {
+  // Moves both sides by the mean of the first few points of x, which keeps the norms near the distances.
+  void centre(const T* first_rows, Scratch& scratch) {
     T* middle = scratch.take<T>(width_);
-    for (std::int64_t k = 0; k < width_; ++k)
-      middle[k] = sum_tile(x_.points[0] + k * kTile, 1) / x_.span.count(0);
+    const int count = std::min(x_.span.count(0), kCentreRows);
+    std::fill_n(middle, width_, T(0));
+    for (int i = 0; i < count; ++i) {
+      for (std::int64_t k = 0; k < width_; ++k) middle[k] += first_rows[i * width_ + k] * (T(1) / count);
+    }
     for (Side* side : {&x_, &y_}) {
       side->scaled = side->centred = blank_panels<T>(scratch, side->span, width_);
       if (per_feature_) side->scaled = blank_panels<T>(scratch, side->span, width_);
       side->norms = zero_panels<T>(scratch, side->span, 1);
       if (side->point_sums) side->weight_sums = zero_panels<T>(scratch, side->span, 1);
       for (int tile = 0; tile < side->span.tiles; ++tile) {
+        side->points.pack_into(tile, side->centred[tile]);
         for (std::int64_t k = 0; k < width_; k += kDepth) centre_features(*side, tile, k, middle);
       }
     }
   }
 
   void centre_features(const Side& side, int tile, std::int64_t first, const T* middle) const {
-    const T *points = side.points[tile] + first * kTile, *metric = per_feature_ ? metric_ + first : nullptr;
+    const T* metric = per_feature_ ? metric_ + first : nullptr;
     T *centred = side.centred[tile] + first * kTile, *scaled = side.scaled[tile] + first * kTile;
     add_over_rows(std::min<std::int64_t>(kDepth, width_ - first), side.norms[tile], [=](int k, int i) {
-      const Vec<T> moved = load(points + k * kTile + i) - middle[first + k];
+      const Vec<T> moved = load(centred + k * kTile + i) - middle[first + k];
       store(centred + k * kTile + i, moved);
       if (!metric) return moved * moved;
       store(scaled + k * kTile + i, moved * metric[k]);
@@ -198,9 +198,8 @@ class FactorBlock {
       patience_ += expanded_ ? 1 : -2;
     }
     if (expanded_) return;
-    (general_ ? exact_distances<true, T> : exact_distances<false, T>)(x_.points[i], y_.points[j],
-                                                                      x_.partners[i], y_.partners[j], metric_,
-                                                                      width_, rows, q_);
+    if (!general_) return plain_distances(x_.points[i], y_.points[j], width_, rows, q_);
+    exact_distances<true>(x_.points[i], y_.points[j], x_.partners[i], y_.partners[j], metric_, width_, rows, q_);
   }
 
   const Factor& factor_;

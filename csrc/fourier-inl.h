@@ -1,5 +1,19 @@
 // Sums of cos(t.x) and sin(t.x) over points, from one projection that never leaves L1.
 
+// Panels of adjust(value, feature).
+template <class T, class Adjust>
+Panels<T> pack_adjusted(Scratch& scratch, const Array& array, const Span& span, const Adjust adjust) {
+  const Panels<T> panels = blank_panels<T>(scratch, span, array.width);
+  for (int tile = 0; tile < span.tiles; ++tile) {
+    T* __restrict panel = panels[tile];
+    pack_panel(array.row<const T>(0, span.first_point(tile)), span.count(tile), array.width, panel);
+    for (std::int64_t k = 0; k < array.width; ++k) {
+      for (int i = 0; i < kTile; ++i) panel[k * kTile + i] = T(adjust(panel[k * kTile + i], k));
+    }
+  }
+  return panels;
+}
+
 template <class T>
 struct FourierBlock {
   Span frequencies, points;
@@ -8,11 +22,8 @@ struct FourierBlock {
 
   void compute(const FourierCall& call, const Panels<T>& turns, Scratch& scratch) {
     const std::int64_t width = call.points.width;
-    const Panels<T> moved = pack<T>(scratch, call.points, 0, points);
-    for (std::int64_t row = 0; row < points.tiles * width; ++row) {
-      const T origin = call.origin.row<const T>(0)[row % width];
-      for (int j = 0; j < kTile; ++j) moved.data[row * kTile + j] -= origin;
-    }
+    const Panels<T> moved = pack_adjusted<T>(
+        scratch, call.points, points, [&](T value, std::int64_t k) { return value - call.origin.row<const T>(0)[k]; });
     squares = zero_panels<T>(scratch, frequencies, 1);
     products = zero_panels<T>(scratch, frequencies, 1);
     T *tile = scratch.take<T>(kTileSize), *second = scratch.take<T>(kTileSize);
@@ -21,15 +32,14 @@ struct FourierBlock {
         const int rows = points.count(j);
         dot_products(turns[frequencies.first + i], moved[j], width, rows, tile);
         for (int at = 0; at < rows * kTile; at += Wide<T>::kSize) {
-          const auto [sine, cosine] = half_angle(Wide<T>::from(tile + at));
+          auto [sine, cosine] = half_angle(Wide<T>::from(tile + at));
           sine.write(tile + at);
           cosine.write(second + at);
         }
         add_over_rows(rows, squares[i],
                       [=](int r, int c) { return load(tile + r * kTile + c) * load(tile + r * kTile + c); });
-        add_over_rows(rows, products[i], [=](int r, int c) {
-          return load(tile + r * kTile + c) * load(second + r * kTile + c);
-        });
+        add_over_rows(rows, products[i],
+                      [=](int r, int c) { return load(tile + r * kTile + c) * load(second + r * kTile + c); });
       }
     }
   }
@@ -50,14 +60,13 @@ void fourier_sums(const FourierCall& call, const Threads& threads) {
   const std::int64_t width = call.points.width;
   const Span all = {0, call.frequencies.rows, int(ceil_div(call.frequencies.rows, kTile))};
   Scratch shared;
-  const Panels<T> turns = pack<T>(shared, call.frequencies, 0, all);
-  for (std::int64_t at = 0; at < all.tiles * width * kTile; ++at)
-    turns.data[at] = T(turns.data[at] / (2 * kPi));
+  const Panels<T> turns =
+      pack_adjusted<T>(shared, call.frequencies, all, [](T value, std::int64_t) { return value / (2 * kPi); });
 
   const Axis points(call.points.rows, longest_edge(width));
   // With many points a task takes every frequency, so that the points are packed once.
-  const Axis frequencies(
-      all.points, points.blocks >= 4 * threads.count ? all.tiles : ceil_div(all.tiles, 2 * threads.count));
+  const Axis frequencies(all.points,
+                         points.blocks >= 4 * threads.count ? all.tiles : ceil_div(all.tiles, 2 * threads.count));
   const int count = std::clamp<std::int64_t>(points.blocks * frequencies.blocks, 1, threads.count);
   std::vector<FourierBlock<T>> seats(seat_count(count));
   std::int64_t cell = 0;

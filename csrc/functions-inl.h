@@ -41,15 +41,14 @@ struct Decay {
   T slope, limit;
   std::remove_const_t<decltype(kExp2<T>)> coefficients = kExp2<T>;
 
-  explicit Decay(double rate, double weight = 1)
-      : slope(-rate / kLn2), limit(kExponentBias<T> * kLn2 / rate) {
+  explicit Decay(double rate, double weight = 1) : slope(-rate / kLn2), limit(kExponentBias<T> * kLn2 / rate) {
     for (T& coefficient : coefficients) coefficient *= weight;
   }
 
   KME_INLINE Wide<T> operator()(const Wide<T>& argument) const {
     constexpr T kShift = kRounder<T> + kExponentBias<T>;
-    const Wide<T> q = argument.at_most(limit), rounded = q.times_plus(Wide<T>::all(slope), kShift);
-    const Wide<T> whole = rounded - kShift;
+    Wide<T> q = argument.at_most(limit), rounded = q.times_plus(Wide<T>::all(slope), kShift);
+    Wide<T> whole = rounded - kShift;
     return polynomial(fraction(q, whole), coefficients) * power_of_two(rounded);
   }
 
@@ -84,10 +83,9 @@ constexpr std::array<T, kCount> twice_atanh_series() {
 template <class T>
 KME_INLINE Wide<T> log_one_plus(const Wide<T>& argument) {
   constexpr auto kSeries = twice_atanh_series<T, sizeof(T) == 4 ? 5 : 11>();
-  const Wide<T> z = argument.at_most(std::numeric_limits<T>::max() / 4),
-                stretched = (z + T(1)) * T(1.4142135623730951);
-  const Wide<T> power = power_of_two_below(stretched);
-  const Wide<T> ratio = (z - (power - T(1))) / (z + (power + T(1)));  // 1 + z is never rounded when e = 0
+  Wide<T> z = argument.at_most(std::numeric_limits<T>::max() / 4), stretched = (z + T(1)) * T(1.4142135623730951);
+  Wide<T> power = power_of_two_below(stretched);
+  Wide<T> ratio = (z - (power - T(1))) / (z + (power + T(1)));  // 1 + z is never rounded when e = 0
   return polynomial(ratio * ratio, kSeries) * ratio + binary_exponent(stretched) * T(kLn2);
 }
 
@@ -96,6 +94,6 @@ template <class T>
 KME_INLINE std::pair<Wide<T>, Wide<T>> half_angle(const Wide<T>& turns) {
   constexpr auto kSine = taylor<T, sizeof(T) == 4 ? 6 : 11>(kPi, 1, 2, -1);
   constexpr auto kCosine = taylor<T, sizeof(T) == 4 ? 7 : 11>(kPi, 0, 2, -1);
-  const Wide<T> t = turns - ((turns + kRounder<T>)-kRounder<T>), square = t * t;
+  Wide<T> t = turns - ((turns + kRounder<T>)-kRounder<T>), square = t * t;
   return {polynomial(square, kSine) * t, polynomial(square, kCosine)};
 }

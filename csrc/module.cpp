@@ -3,7 +3,7 @@
 #include <pybind11/stl.h>
 
 #include <string>
-#include <tuple>
+#include <utility>
 
 #include "problem.h"
 
@@ -12,14 +12,19 @@ namespace py = pybind11;
 namespace kme {
 namespace {
 
-using Descriptions = std::vector<std::tuple<std::uintptr_t, std::int64_t, std::int64_t, std::int64_t>>;
+using Sizes = std::vector<std::int64_t>;
+using Descriptions = std::vector<std::pair<std::uintptr_t, Sizes>>;  // the address and shape of contiguous tensors
 using Numbers = std::vector<double>;
 
-std::vector<Array> arrays(const Descriptions& descriptions) {
+// Scalars and vectors count as one row.
+std::vector<Array> arrays(const Descriptions& descriptions, bool batched) {
   std::vector<Array> result;
   result.reserve(descriptions.size());
-  for (const auto& [address, stride, rows, width] : descriptions)
-    result.push_back({address, stride, rows, width});
+  for (const auto& [address, shape] : descriptions) {
+    const std::size_t axes = shape.size() - batched;
+    const std::int64_t rows = axes > 1 ? shape[batched] : 1, width = axes > 0 ? shape.back() : 1;
+    result.push_back({address, rows * width, rows, width});
+  }
   return result;
 }
 
@@ -41,17 +46,20 @@ class Core {
   Core(const std::string& instruction_set, std::uintptr_t parallel_for)
       : target_(find_target(instruction_set)), parallel_for_(reinterpret_cast<ParallelFor>(parallel_for)) {}
 
+  // Without a batch axis there are no batch strides.
   template <Reduction kReduction>
   void reduce(const Program& program, const Descriptions& operands, const Descriptions& results,
-              std::int64_t batch, bool is_double, int threads) const {
-    const Call call{kReduction, program, arrays(operands), arrays(results), batch};
+              const Sizes& batch_strides, bool is_double, int threads) const {
+    const bool batched = !batch_strides.empty();
+    Call call{kReduction, program, arrays(operands, batched), arrays(results, batched),
+              batched ? results[0].second[0] : 1};
+    for (std::size_t i = 0; i < batch_strides.size(); ++i) call.operands[i].batch_stride = batch_strides[i];
     target_.reduce[is_double](call, {parallel_for_, threads, check_signals});
   }
 
   void fourier_sums(const Descriptions& descriptions, bool is_double, int threads) const {
-    const std::vector<Array> all = arrays(descriptions);
-    target_.fourier_sums[is_double]({all[0], all[1], all[2], all[3]},
-                                    {parallel_for_, threads, check_signals});
+    const std::vector<Array> all = arrays(descriptions, false);
+    target_.fourier_sums[is_double]({all[0], all[1], all[2], all[3]}, {parallel_for_, threads, check_signals});
   }
 
  private:

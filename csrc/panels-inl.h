@@ -37,14 +37,47 @@ void pack_panel(const T* points, int count, std::int64_t width, T* panel) {
   }
 }
 
+// Panels that are packed when first read, so that those never read stay out of the cache.
 template <class T>
-Panels<T> pack(Scratch& scratch, const Array& array, std::int64_t batch, const Span& span) {
-  const Panels<T> panels = blank_panels<T>(scratch, span, array.width);
-  for (int tile = 0; tile < span.tiles; ++tile) {
-    pack_panel(array.row<const T>(batch, span.first_point(tile)), span.count(tile), array.width,
-               panels[tile]);
+class LazyPanels {
+ public:
+  LazyPanels() = default;
+  LazyPanels(Scratch& scratch, const Array& array, std::int64_t batch, const Span& span)
+      : rows_(array.row<const T>(batch)),
+        span_(span),
+        panels_(blank_panels<T>(scratch, span, array.width)),
+        packed_(scratch.take_zeros<bool>(span.tiles)) {}
+
+  void pack_into(int tile, T* panel) const {
+    pack_panel(rows_ + span_.first_point(tile) * panels_.width, span_.count(tile), panels_.width, panel);
   }
-  return panels;
+  const T* operator[](int tile) const {
+    if (!std::exchange(packed_[tile], true)) pack_into(tile, panels_[tile]);
+    return panels_[tile];
+  }
+  explicit operator bool() const { return bool(panels_); }
+
+ private:
+  const T* rows_;
+  Span span_;
+  Panels<T> panels_;
+  bool* packed_;
+};
+
+// The inverse of pack_panel, rounding to T.
+template <class T>
+void unpack_panel(const double* panel, int count, std::int64_t width, T* points) {
+  constexpr int kSquare = kLanes<T>;
+  const int squared = width < kSquare ? 0 : count / kSquare * kSquare;
+  for (std::int64_t next = 0; next < width && squared; next += kSquare) {
+    const std::int64_t k = std::min(next, width - kSquare);
+    T rounded[kSquare * kTile];
+    for (int at = 0; at < kSquare * kTile; ++at) rounded[at] = T(panel[k * kTile + at]);
+    for (int i = 0; i < squared; i += kSquare) transpose_square(rounded + i, kTile, points + i * width + k, width);
+  }
+  for (int i = squared; i < count; ++i) {
+    for (std::int64_t k = 0; k < width; ++k) points[i * width + k] = T(panel[k * kTile + i]);
+  }
 }
 
 // The float64 sums behind one result, in panels, so that adding to them needs no transposition.
@@ -57,14 +90,11 @@ class Totals {
         sums_(batches * tiles_ * result.width * kTile) {}
 
   // For a result of one row.
-  void add(std::int64_t batch, std::int64_t feature, double amount) {
-    panels(batch)[0][feature * kTile] += amount;
-  }
+  void add(std::int64_t batch, std::int64_t feature, double amount) { panels(batch)[0][feature * kTile] += amount; }
 
   // Adds scale * weights[feature] * parts; without weights, scale * parts.
   template <class T>
-  void add(std::int64_t batch, const Span& span, const Panels<T>& parts, double scale,
-           const T* weights = nullptr) {
+  void add(std::int64_t batch, const Span& span, const Panels<T>& parts, double scale, const T* weights = nullptr) {
     for (int tile = 0; tile < span.tiles; ++tile) {
       double* __restrict sums = panels(batch)[span.first + tile];
       const T* __restrict part = parts[tile];
@@ -78,10 +108,9 @@ class Totals {
   template <class T>
   void write() {
     for (std::int64_t batch = 0; batch < batches_; ++batch) {
-      for (std::int64_t row = 0; row < result_.rows; ++row) {
-        const double* sums = panels(batch)[row / kTile] + row % kTile;
-        T* target = result_.row<T>(batch, row);
-        for (std::int64_t k = 0; k < result_.width; ++k) target[k] = T(sums[k * kTile]);
+      for (std::int64_t tile = 0; tile < tiles_; ++tile) {
+        const int count = Span{0, result_.rows, 0}.count(tile);
+        unpack_panel(panels(batch)[tile], count, result_.width, result_.row<T>(batch, tile * kTile));
       }
     }
   }

@@ -13,10 +13,9 @@ KME_INLINE void multiply_blocks(const T* a, const T* b, int depth, bool add, T* 
     for (int lane = 0; lane < kTile; lane += kVectors * kLanes<T>) {
       Vec<T> sums[kRows][kVectors] = {};
       const T *left = a + row * kRowStep, *right = b + lane;
-      _Pragma("GCC unroll 4") for (int k = 0; k < depth; ++k, left += kDepthStep, right += kTile) {
+      KME_UNROLL_4 for (int k = 0; k < depth; ++k, left += kDepthStep, right += kTile) {
         KME_UNROLL for (int r = 0; r < kRows; ++r) {
-          KME_UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] +=
-              left[r * kRowStep] * load(right + v * kLanes<T>);
+          KME_UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] += left[r * kRowStep] * load(right + v * kLanes<T>);
         }
       }
       KME_UNROLL for (int r = 0; r < kRows; ++r) {
@@ -34,8 +33,7 @@ template <class T>
 void dot_products(const T* x, const T* y, std::int64_t width, int rows, T* tile) {
   for (std::int64_t k = 0; k < width; k += kDepth) {
     const int depth = std::min<std::int64_t>(kDepth, width - k);
-    multiply_blocks<kBlockRows, kBlockVectors, 1, kTile>(y + k * kTile, x + k * kTile, depth, k > 0, tile, 0,
-                                                         rows);
+    multiply_blocks<kBlockRows, kBlockVectors, 1, kTile>(y + k * kTile, x + k * kTile, depth, k > 0, tile, 0, rows);
   }
 }
 

@@ -15,7 +15,7 @@ struct ExpShape {
 
   template <bool kSlope>
   KME_INLINE Component<T> at(const Wide<T>& q) const {
-    const Wide<T> value = decay(q);
+    Wide<T> value = decay(q);
     return {value, value * slope_ratio};
   }
 };
@@ -43,13 +43,13 @@ struct PowerShape {
 
   template <bool kSlope>
   KME_INLINE Component<T> at(const Wide<T>& q) const {
-    const Wide<T> base = q * rate + offset, start = half ? base.sqrt() : Wide<T>::all(1);
+    Wide<T> base = q * rate + offset, start = half ? base.sqrt() : Wide<T>::all(1);
     if (whole > 0) {
-      const Wide<T> lower = times_power(start, base, whole - 1);
+      Wide<T> lower = times_power(start, base, whole - 1);
       return {lower * base * weight, lower * gain};
     }
     if (whole == 0 && !kSlope) return {start * weight, start};
-    const Wide<T> inverse = base.inverse_or_zero(), value = times_power(start, inverse, -whole);
+    Wide<T> inverse = base.inverse_or_zero(), value = times_power(start, inverse, -whole);
     return {value * weight, value * inverse * gain};
   }
 };
@@ -65,7 +65,7 @@ struct LogPowerShape {
 
   template <bool kSlope>
   KME_INLINE Component<T> at(const Wide<T>& q) const {
-    const Wide<T> z = q * rate, value = decay(log_one_plus(z));
+    Wide<T> z = q * rate, value = decay(log_one_plus(z));
     return {value, value * slope_ratio / (z + T(1))};
   }
 };
@@ -81,14 +81,13 @@ struct MaternShape {
 
   template <bool kSlope>
   KME_INLINE Component<T> at(const Wide<T>& q) const {
-    const Wide<T> u = (q * rate).sqrt().at_most(decay.limit), tail = decay(u);
-    const Wide<T> inverse = (kSlope ? profile.lower_matern : profile.matern).pole ? u.inverse_or_zero() : u;
+    Wide<T> u = (q * rate).sqrt().at_most(decay.limit), tail = decay(u);
+    Wide<T> inverse = (kSlope ? profile.lower_matern : profile.matern).pole ? u.inverse_or_zero() : u;
     return {rational(profile.matern, tail, u, inverse),
             kSlope ? rational(profile.lower_matern, tail * slope_ratio, u, inverse) : tail};
   }
 
-  static KME_INLINE Wide<T> rational(const MaternForm& form, Wide<T> value, const Wide<T>& u,
-                                     const Wide<T>& inverse) {
+  static KME_INLINE Wide<T> rational(const MaternForm& form, Wide<T> value, const Wide<T>& u, const Wide<T>& inverse) {
     if (const int degree = form.polynomial.size() - 1; degree > 0) {
       Wide<T> sum = u + T(form.polynomial[degree - 1]);  // the leading coefficient is 1
       for (int i = degree - 2; i >= 0; --i) sum = sum.times_plus(u, T(form.polynomial[i]));
@@ -99,9 +98,9 @@ struct MaternShape {
 };
 
 template <bool kSlope, class Shape, class T>
-void add_component(const Shape shape, bool first, const T* q, T* values, T* slopes, int size) {
+void add_component(const Shape shape, const bool first, const T* q, T* values, T* slopes, int size) {
   for (int at = 0; at < size; at += Wide<T>::kSize) {
-    const Component<T> part = shape.template at<kSlope>(Wide<T>::from(q + at));
+    Component<T> part = shape.template at<kSlope>(Wide<T>::from(q + at));
     if (first) {
       part.value.write(values + at);
       if (kSlope) part.slope.write(slopes + at);
@@ -117,8 +116,7 @@ void mix_components(const Profile& profile, double stretch, const T* q, T* value
   for (std::size_t s = 0; s < profile.rates.size(); ++s) {
     const double rate = profile.rates[s], weight = profile.weights[s];
     const Shape shape(profile, rate * stretch, weight, weight * rate);
-    (slopes ? add_component<true, Shape, T> : add_component<false, Shape, T>)(shape, s == 0, q, values,
-                                                                              slopes, size);
+    (slopes ? add_component<true, Shape, T> : add_component<false, Shape, T>)(shape, s == 0, q, values, slopes, size);
   }
 }
 
@@ -126,8 +124,7 @@ void mix_components(const Profile& profile, double stretch, const T* q, T* value
 template <class T>
 void evaluate_profile(const Profile& profile, double stretch, const T* q, T* values, T* slopes, int rows) {
   const int size = rows * kTile;
-  if (profile.family == Family::kExp)
-    return mix_components<ExpShape<T>>(profile, stretch, q, values, slopes, size);
+  if (profile.family == Family::kExp) return mix_components<ExpShape<T>>(profile, stretch, q, values, slopes, size);
   if (profile.family == Family::kMatern)
     return mix_components<MaternShape<T>>(profile, stretch, q, values, slopes, size);
   // A large power would magnify the rounding of 1 + z.

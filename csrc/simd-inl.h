@@ -2,11 +2,13 @@
 
 #define KME_INLINE inline __attribute__((always_inline))
 #define KME_UNROLL _Pragma("GCC unroll 32")
+#define KME_UNROLL_4 _Pragma("GCC unroll 4")
 
 template <class T>
 struct VectorTypes {
   using Bit = std::conditional_t<sizeof(T) == 4, std::uint32_t, std::uint64_t>;
   typedef T Values __attribute__((vector_size(KME_VECTOR_BYTES)));
+  typedef T Unaligned __attribute__((vector_size(KME_VECTOR_BYTES), aligned(sizeof(T))));
   typedef Bit Bits __attribute__((vector_size(KME_VECTOR_BYTES)));
 };
 template <class T>
@@ -18,14 +20,12 @@ constexpr int kLanes = KME_VECTOR_BYTES / sizeof(T);
 
 template <class T>
 KME_INLINE Vec<T> load(const T* source) {
-  Vec<T> values;
-  __builtin_memcpy(&values, source, sizeof values);
-  return values;
+  return *reinterpret_cast<const typename VectorTypes<T>::Unaligned*>(source);
 }
 
 template <class T>
 KME_INLINE void store(T* target, Vec<T> values) {
-  *reinterpret_cast<Vec<T>*>(target) = values;  // every target is aligned scratch
+  *reinterpret_cast<typename VectorTypes<T>::Unaligned*>(target) = values;
 }
 
 template <class T>
@@ -59,6 +59,7 @@ KME_INLINE V cap(V limit, V x) {
 #endif
 
 // Several vectors in step. A polynomial is one long dependency chain; interleaving a few fills the pipes.
+// Do not declare local ones const: GCC would then keep them in memory.
 template <class T>
 struct Wide {
   static constexpr int kVectors = 4, kSize = kVectors * kLanes<T>;
@@ -83,14 +84,10 @@ struct Wide {
     KME_UNROLL for (int i = 0; i < kVectors; ++i) store(target + i * kLanes<T>, part[i]);
   }
 
-  KME_INLINE Wide times_plus(const Wide& factor, T addend) const {
-    KME_EACH(part[i] * factor.part[i] + addend);
-  }
+  KME_INLINE Wide times_plus(const Wide& factor, T addend) const { KME_EACH(part[i] * factor.part[i] + addend); }
   KME_INLINE Wide sqrt() const { KME_EACH(root(part[i])); }
   KME_INLINE Wide at_most(T limit) const { KME_EACH(cap(splat(limit), part[i])); }
-  KME_INLINE Wide inverse_or_zero() const {
-    KME_EACH(Vec<T>(Bits<T>(T(1) / part[i]) & Bits<T>(part[i] != 0)));
-  }
+  KME_INLINE Wide inverse_or_zero() const { KME_EACH(Vec<T>(Bits<T>(T(1) / part[i]) & Bits<T>(part[i] != 0))); }
 };
 
 // Transposing a square of kLanes vectors: interleave within 128-bit groups, then exchange whole groups.
@@ -122,7 +119,7 @@ KME_INLINE void exchange_groups(Vec<T>* rows) {
 }
 
 template <class T>
-KME_INLINE void transpose_square(const T* source, std::int64_t stride, T* target, int target_stride) {
+KME_INLINE void transpose_square(const T* source, std::int64_t stride, T* target, std::int64_t target_stride) {
   constexpr int kGroup = 16 / sizeof(T);
   constexpr auto lanes = std::make_index_sequence<kLanes<T>>();
   Vec<T> rows[kLanes<T>], mixed[kLanes<T>];

@@ -51,21 +51,19 @@ class BlockSweep {
  private:
   void prepare(const Call& call, const Outputs& outputs, Scratch& scratch) {
     const Term& term = *block.term;
-    scale_ =
-        term.coefficient / (term.mean == kAbsent ? 1 : double(block.x.points) * (block.y.points - term.mean));
+    scale_ = term.coefficient / (term.mean == kAbsent ? 1 : double(block.x.points) * (block.y.points - term.mean));
     gain_ = term.gain == kAbsent ? 1 : *call.operands[term.gain].row<const T>(block.batch);
     sum_ = 0;
     product_ = scratch.take<T>(kTileSize);
     transposed_ = scratch.take<T>(kTileSize);
     factors_.clear();
-    for (const Factor& factor : term.factors)
-      factors_.emplace_back(factor, call, outputs.gradients, block, scratch);
+    for (const Factor& factor : term.factors) factors_.emplace_back(factor, call, outputs.gradients, block, scratch);
     if (call.reduction != Reduction::kProduct) return;
     const Array& vectors = call.operands.back();
-    y_vectors_ = pack<T>(scratch, vectors, block.batch, block.y);
+    y_vectors_ = LazyPanels<T>(scratch, vectors, block.batch, block.y);
     x_sums_ = zero_panels<T>(scratch, block.x, vectors.width);
     if (!term.symmetric) return;
-    x_vectors_ = pack<T>(scratch, vectors, block.batch, block.x);
+    x_vectors_ = LazyPanels<T>(scratch, vectors, block.batch, block.x);
     y_sums_ = zero_panels<T>(scratch, block.y, vectors.width);
   }
 
@@ -90,9 +88,9 @@ class BlockSweep {
 
   void add_form() {
     const int copies = mirrored_ ? 2 : 1;
-    sum_ += copies * (factors_.size() == 1
-                          ? sum_tile(factors_[0].values, region_.rows)
-                          : dot_tiles(factors_[0].values, product(nullptr, &factors_[0]), region_.rows));
+    sum_ +=
+        copies * (factors_.size() == 1 ? sum_tile(factors_[0].values, region_.rows)
+                                       : dot_tiles(factors_[0].values, product(nullptr, &factors_[0]), region_.rows));
     // A diagonal tile of a symmetric term is its own transpose, so its x side is all of it.
     const int sides = block.term->symmetric && !mirrored_ ? 1 : 2;
     for (FactorBlock<T>& factor : factors_) {
@@ -112,10 +110,9 @@ class BlockSweep {
 
   void add_product() {
     const T* tile = product();
-    add_weighted_points(tile, region_.rows, y_vectors_[j_], y_vectors_.width, x_sums_[i_]);
+    add_weighted_points(tile, region_.rows, y_vectors_[j_], x_sums_.width, x_sums_[i_]);
     if (mirrored_)
-      add_weighted_points(seen_from(true, tile).weights, region_.lanes, x_vectors_[i_], x_vectors_.width,
-                          y_sums_[j_]);
+      add_weighted_points(seen_from(true, tile).weights, region_.lanes, x_vectors_[i_], y_sums_.width, y_sums_[j_]);
   }
 
   void write_dense(const Array& matrix, bool overwrite) {
@@ -133,7 +130,8 @@ class BlockSweep {
   }
 
   std::vector<FactorBlock<T>> factors_;
-  Panels<T> x_vectors_, y_vectors_, x_sums_, y_sums_;
+  LazyPanels<T> x_vectors_, y_vectors_;
+  Panels<T> x_sums_, y_sums_;
   T *product_, *transposed_;
   double scale_, gain_, sum_;
   // The current tile. A mirrored one stands for its transpose too.
@@ -164,8 +162,7 @@ template <class T>
 void flag_bad_points(const Call& call, Totals& value) {
   for (const Array& operand : call.operands) {
     for (std::int64_t batch = 0; batch < call.batch; ++batch) {
-      if (!all_finite(operand.row<const T>(batch), operand.rows * operand.width))
-        value.add(batch, 0, std::nan(""));
+      if (!all_finite(operand.row<const T>(batch), operand.rows * operand.width)) value.add(batch, 0, std::nan(""));
     }
   }
 }

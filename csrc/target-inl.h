@@ -54,6 +54,4 @@ namespace {
 #pragma GCC pop_options
 #endif
 
-kme::Target kme::KME_TARGET() {
-  return {{reduce<float>, reduce<double>}, {fourier_sums<float>, fourier_sums<double>}};
-}
+kme::Target kme::KME_TARGET() { return {{reduce<float>, reduce<double>}, {fourier_sums<float>, fourier_sums<double>}}; }

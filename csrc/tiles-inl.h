@@ -17,8 +17,7 @@ void zero_outside(const Region& region, T* tile) {
   if (region.whole_rows()) return;
   for (int j = 0; j < region.rows; ++j) {
     T* row = tile + j * kTile;
-    std::fill(row + (region.pairs == Pairs::kUpper ? std::min(j, region.lanes) : region.lanes), row + kTile,
-              T(0));
+    std::fill(row + (region.pairs == Pairs::kUpper ? std::min(j, region.lanes) : region.lanes), row + kTile, T(0));
     if (region.pairs == Pairs::kLower) std::fill(row, row + j + 1, T(0));
     if (region.pairs == Pairs::kDistinct) row[j] = 0;
   }
@@ -35,8 +34,7 @@ void transpose_tile(const T* tile, T* transposed) {
 template <class T>
 void multiply_tiles(const T* a, const T* b, T* product, int rows) {
   for (int j = 0; j < rows * kTile; j += kTile) {
-    KME_UNROLL for (int i = 0; i < kTile; i += kLanes<T>)
-        store(product + j + i, load(a + j + i) * load(b + j + i));
+    KME_UNROLL for (int i = 0; i < kTile; i += kLanes<T>) store(product + j + i, load(a + j + i) * load(b + j + i));
   }
 }
 
@@ -55,7 +53,7 @@ template <class T, class Entry>
 KME_INLINE void add_over_rows(int rows, T* sums, const Entry entry) {
   for (int first = 0; first < kTile; first += kRowVectors<T> * kLanes<T>) {
     Vec<T> partial[kRowVectors<T>] = {};
-    for (int j = 0; j < rows; ++j) {
+    KME_UNROLL_4 for (int j = 0; j < rows; ++j) {
       KME_UNROLL for (int v = 0; v < kRowVectors<T>; ++v) partial[v] += entry(j, first + v * kLanes<T>);
     }
     KME_UNROLL for (int v = 0; v < kRowVectors<T>; ++v) {
@@ -86,6 +84,5 @@ double sum_tile(const T* tile, int rows) {
 
 template <class T>
 double dot_tiles(const T* a, const T* b, int rows) {
-  return sum_entries<T>(rows,
-                        [=](int j, int i) { return load(a + j * kTile + i) * load(b + j * kTile + i); });
+  return sum_entries<T>(rows, [=](int j, int i) { return load(a + j * kTile + i) * load(b + j * kTile + i); });
 }

@@ -73,11 +73,7 @@ def assert_value(actual, expected, magnitude):
     """The accuracy contract for values; `magnitude` is max|k| times the sum of |weights|."""
     assert actual.shape == expected.shape
     absolute, relative = (1e-10, 1e-10) if actual.dtype == torch.float64 else (1e-6, 1e-5)
-    excess = (
-        (actual.detach() - expected.detach()).abs()
-        - absolute * magnitude
-        - relative * expected.detach().abs()
-    )
+    excess = (actual.detach() - expected.detach()).abs() - absolute * magnitude - relative * expected.detach().abs()
     assert (excess <= 0).all(), f"beyond the tolerance by {excess.max()}"
 
 
@@ -85,9 +81,7 @@ def assert_gradient(actual, expected, dtype, magnitude=0.0):
     """The accuracy contract for gradients; `magnitude` is the norm of the summed magnitudes of their terms."""
     assert actual.shape == expected.shape
     absolute, relative = (1e-10, 1e-10) if dtype == torch.float64 else (1e-6, 1e-4)
-    relative += (
-        torch.finfo(actual.dtype).eps if actual.dtype.itemsize == 2 else 0
-    )  # rounding to the input's dtype
+    relative += torch.finfo(actual.dtype).eps if actual.dtype.itemsize == 2 else 0  # rounding to the input's dtype
     assert (actual - expected).norm() <= relative * expected.norm() + absolute * magnitude
 
 

@@ -15,6 +15,12 @@ def _seed():
     torch.manual_seed(0)
 
 
+@pytest.fixture
+def device():
+    """CUDA where there is one. `make gpu-check` runs every test that asks for this."""
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
 @pytest.fixture(params=BACKENDS)
 def backend(request, monkeypatch):
     """Runs the test on each backend, and on each instruction set that this processor has."""

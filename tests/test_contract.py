@@ -173,9 +173,7 @@ def test_second_derivatives(backend, d, data):
     ours, theirs = leaves(x, y, bandwidth)
 
     def penalty(loss, inputs):
-        return sum(
-            gradient.square().sum() for gradient in torch.autograd.grad(loss, inputs[:2], create_graph=True)
-        )
+        return sum(gradient.square().sum() for gradient in torch.autograd.grad(loss, inputs[:2], create_graph=True))
 
     actual = penalty(kme.mmd2(ours[0], ours[1], Gaussian(ours[2])), ours)
     expected = penalty(oracle.mmd2(partial(oracle.gaussian, bandwidth=theirs[2]), *theirs[:2]), theirs)
@@ -187,9 +185,7 @@ def test_batch_of_problems(backend, d):
     ours, theirs = leaves(torch.randn(5, 51, d) / d**0.5, torch.randn(40, d) / d**0.5, 0.5 + torch.rand(5))
     actual = torch.vmap(lambda x, s: kme.mmd2(x, ours[1], Gaussian(s)))(ours[0], ours[2])
     problems = zip(theirs[0], theirs[2], strict=True)
-    expected = torch.stack(
-        [oracle.mmd2(partial(oracle.gaussian, bandwidth=s), x, theirs[1]) for x, s in problems]
-    )
+    expected = torch.stack([oracle.mmd2(partial(oracle.gaussian, bandwidth=s), x, theirs[1]) for x, s in problems])
     assert_value(actual, expected, 4.0)
     assert_same_gradients(actual, expected, ours, theirs, torch.float32)
 

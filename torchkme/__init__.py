@@ -1,19 +1,10 @@
 """Kernel mean embeddings for PyTorch, on fused kernels that never store a Gram matrix."""
 
-from torchkme import kernels, nn
-from torchkme._backends import use_backend
-from torchkme.gram import LazyGram
-from torchkme.statistics import cka, hsic, mmd, mmd2
+from torchkme import features, kernels, nn, solvers, stream  # noqa: F401
+from torchkme._backends import use_backend  # noqa: F401
+from torchkme.embedding import *  # noqa: F403
+from torchkme.gram import LazyGram  # noqa: F401
+from torchkme.significance import *  # noqa: F403
+from torchkme.statistics import *  # noqa: F403
 
 __version__ = "0.1.0"
-
-__all__ = [
-    "LazyGram",
-    "cka",
-    "hsic",
-    "kernels",
-    "mmd",
-    "mmd2",
-    "nn",
-    "use_backend",
-]

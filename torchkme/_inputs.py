@@ -19,7 +19,7 @@ def as_tensor(values: ArrayLike | float) -> Tensor:
         return values
     if hasattr(values, "__array__"):
         # torch refuses negative strides and warns about read-only memory.
-        values = np.require(values, requirements="CWE")
+        values = np.require(np.asarray(values), requirements=["C", "W"])
     return torch.as_tensor(values)
 
 
@@ -44,9 +44,7 @@ def as_sample(values: ArrayLike, name: str, min_rows: int = 1) -> Tensor:
 
 def check_same_device(first: Tensor, second: Tensor, names: tuple[str, str] = ("x", "y")) -> None:
     if first.device != second.device:
-        raise ValueError(
-            f"{names[0]} is on {first.device} but {names[1]} is on {second.device}. Move one with .to()."
-        )
+        raise ValueError(f"{names[0]} is on {first.device} but {names[1]} is on {second.device}. Move one with .to().")
 
 
 def _check_same_size(x: Tensor, y: Tensor, axis: int, names: tuple[str, str]) -> None:

@@ -41,14 +41,13 @@ class CpuBackend(TiledBackend):
         _call(self.core.product, _compile(plan), vectors.shape[:-2], [*operands, vectors], [result])
         return result
 
-    def form(
-        self, plan: Plan, operands: Sequence[Tensor], wanted: Sequence[int], dtype: torch.dtype
-    ) -> list[Tensor]:
+    def form(self, plan: Plan, operands: Sequence[Tensor], wanted: Sequence[int], dtype: torch.dtype) -> list[Tensor]:
         if "matrix" in plan.arguments:
             return super().form(plan, operands, wanted, dtype)
         batch = plan.batch_shape(operands)
-        shapes = [batch, *[operands[slot].shape for slot in wanted]]
-        results = [operands[0].new_empty(shape, dtype=dtype) for shape in shapes]
+        results = [operands[0].new_empty(batch, dtype=dtype)]
+        for slot in wanted:
+            results.append(torch.empty_like(operands[slot], dtype=dtype, memory_format=torch.contiguous_format))
         _call(self.core.form, _compile(plan, tuple(wanted)), batch, operands, results)
         return results
 
@@ -76,8 +75,7 @@ class CpuBackend(TiledBackend):
         dtype = working_dtype(points)
         inputs = [tensor.to(dtype).contiguous() for tensor in (points, origin, frequencies)]
         totals = points.new_zeros((2, len(frequencies)), dtype=torch.float64)
-        arrays = [_describe(tensor, batched=False) for tensor in (*inputs, totals)]
-        self.core.fourier_sums(arrays, dtype == torch.float64, torch.get_num_threads())
+        self.core.fourier_sums(_describe([*inputs, totals]), dtype == torch.float64, torch.get_num_threads())
         return totals
 
 
@@ -88,31 +86,25 @@ def load(device: torch.device) -> CpuBackend:
     return CpuBackend(capability if capability in INSTRUCTION_SETS else "DEFAULT")
 
 
-def _call(
-    reduction: Any, program: Any, batch: torch.Size, inputs: Sequence[Tensor], results: list[Tensor]
-) -> None:
-    dtype, batched = results[0].dtype, len(batch) > 0
-    inputs = [_contiguous(tensor, dtype, batched) for tensor in inputs]  # these outlive the call
-    reduction(
-        program,
-        [_describe(tensor, batched) for tensor in inputs],
-        [_describe(tensor, batched) for tensor in results],
-        batch[0] if batched else 1,
-        dtype == torch.float64,
-        torch.get_num_threads(),
-    )
+def _call(reduction: Any, program: Any, batch: torch.Size, inputs: Sequence[Tensor], results: list[Tensor]) -> None:
+    dtype = results[0].dtype
+    # The converted tensors outlive the call.
+    if batch:
+        inputs = [_contiguous_batch(tensor, dtype) for tensor in inputs]
+    else:
+        inputs = [(tensor if tensor.dtype is dtype else tensor.to(dtype=dtype)).contiguous() for tensor in inputs]
+    strides = [tensor.stride(0) for tensor in inputs] if batch else ()
+    reduction(program, _describe(inputs), _describe(results), strides, dtype is torch.float64, torch.get_num_threads())
 
 
-def _contiguous(tensor: Tensor, dtype: torch.dtype, batched: bool) -> Tensor:
-    if batched and tensor.stride(0) == 0:  # shared by the batch: keep one copy
+def _contiguous_batch(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    if tensor.stride(0) == 0:  # shared by the batch: keep one copy
         return tensor[:1].to(dtype).contiguous().expand(tensor.shape)
-    return (tensor if tensor.dtype == dtype else tensor.to(dtype)).contiguous()
+    return tensor.to(dtype).contiguous()
 
 
-def _describe(tensor: Tensor, batched: bool) -> tuple[int, int, int, int]:
-    """(address, batch stride, rows, width); scalars and vectors count as one row."""
-    rows, width = (1, 1, *tensor.shape[batched:])[-2:]
-    return tensor.data_ptr(), tensor.stride(0) if batched else 0, rows, width
+def _describe(tensors: Sequence[Tensor]) -> list[tuple[int, torch.Size]]:
+    return [(tensor.data_ptr(), tensor.shape) for tensor in tensors]
 
 
 @lru_cache(maxsize=1024)
@@ -128,9 +120,7 @@ def _compile(plan: Plan, wanted: tuple[int, ...] = (), transpose: bool = False) 
 def _compile_term(term: Term) -> Any:
     factors = [_compile_factor(factor) for factor in term.factors]
     pairs = getattr(_simd.Pairs, term.pairs)
-    return _simd.Term(
-        factors, _slot(term.gain), term.coefficient, pairs, _slot(term.mean), term.is_symmetric()
-    )
+    return _simd.Term(factors, _slot(term.gain), term.coefficient, pairs, _slot(term.mean), term.is_symmetric())
 
 
 def _compile_factor(factor: Factor) -> Any:

@@ -41,9 +41,7 @@ class Factor(NamedTuple):
         operands = [None if operand is None else change(operand) for operand in self[2:]]
         return Factor(self.argument, self.profile, *operands)
 
-    def map_sides(
-        self, rows: Callable[[Operand], Operand], columns: Callable[[Operand], Operand]
-    ) -> "Factor":
+    def map_sides(self, rows: Callable[[Operand], Operand], columns: Callable[[Operand], Operand]) -> "Factor":
         """Changes the operands that have one row for each i, and those that have one for each j."""
         left, right = self.map_only(rows, X_SIDE), self.map_only(columns, Y_SIDE)
         return self._replace(**left, **right)
@@ -66,7 +64,7 @@ class Term(NamedTuple):
 
     factors: tuple[Factor, ...]  # the first is never a matrix, so it gives n and m
     gain: Operand = None  # (); for numbers that users choose or learn
-    coefficient: float = 1.0  # for constants of a formula
+    coefficient: int = 1  # for constants of a formula; torch.compile would turn a float into a symbol
     pairs: Pairs = "all"
     mean: int | None = None  # k divides the term by n (m - k)
     centred: bool = False  # see gram/_centring.py; backends receive explicit offsets in its place
@@ -93,8 +91,11 @@ class Term(NamedTuple):
 Terms: TypeAlias = tuple[Term, ...]
 
 
-def to_slots(terms: Sequence[Term]) -> tuple[Terms, list[Tensor]]:
-    """Replaces tensors by slots. One tensor gets one slot, which is how backends see symmetry."""
+def pack(terms: Sequence[Term]) -> tuple[tuple[Any, ...], list[Tensor]]:
+    """Terms of tensors as nested plain tuples of slots, and the operands.
+
+    One tensor gets one slot, which is how backends see symmetry. Written flat, as it is on every call's path.
+    """
     operands: list[Tensor] = []
 
     def slot(tensor: Tensor) -> int:
@@ -104,16 +105,39 @@ def to_slots(terms: Sequence[Term]) -> tuple[Terms, list[Tensor]]:
         operands.append(tensor)
         return len(operands) - 1
 
-    return tuple([term.map(slot) for term in terms]), operands
+    rows = []
+    for factors, gain, *settings in terms:
+        packed = []
+        for argument, profile, *tensors in factors:
+            packed.append((argument, profile, *[None if tensor is None else slot(tensor) for tensor in tensors]))
+        rows.append((tuple(packed), None if gain is None else slot(gain), *settings))
+    return tuple(rows), operands
+
+
+def _unpack(rows: Sequence[Any]) -> Terms:
+    return tuple([Term(tuple([Factor(*row) for row in factors]), *rest) for factors, *rest in rows])
+
+
+def to_slots(terms: Sequence[Term]) -> tuple[Terms, list[Tensor]]:
+    rows, operands = pack(terms)
+    return _unpack(rows), operands
 
 
 def to_tensors(terms: Sequence[Term], operands: Sequence[Tensor]) -> Terms:
     return tuple([term.map(lambda slot: operands[slot]) for term in terms])
 
 
-def encode(terms: Sequence[Term]) -> str:
-    """Terms of slots as text, the form that operator schemas and compiled graphs can carry."""
-    return f"{[([tuple(factor) for factor in term.factors], *term[1:]) for term in terms]}"
+def as_text(rows: Sequence[Any]) -> str:
+    """Packed terms as text, the form that operator schemas and compiled graphs can carry."""
+    return f"{[([tuple(factor) for factor in factors], *rest) for factors, *rest in rows]}"
+
+
+_cached_text = lru_cache(maxsize=1024)(as_text)
+
+
+def encode(terms: Sequence[Any]) -> str:
+    """:func:`as_text` for terms of slots, packed or not, outside ``torch.compile``."""
+    return _cached_text(tuple(terms))
 
 
 class Plan:
@@ -145,5 +169,4 @@ def term_shape(term: Term, operands: Sequence[Tensor]) -> tuple[int, int]:
 
 @lru_cache(maxsize=1024)
 def plan_of(spec: str) -> Plan:
-    rows = ast.literal_eval(spec)
-    return Plan(tuple(Term(tuple(Factor(*row) for row in factors), *rest) for factors, *rest in rows))
+    return Plan(_unpack(ast.literal_eval(spec)))

@@ -53,9 +53,7 @@ class TiledBackend:
         return totals.to(dtype)
 
     @_without_autocast
-    def form(
-        self, plan: Plan, operands: Sequence[Tensor], wanted: Sequence[int], dtype: torch.dtype
-    ) -> list[Tensor]:
+    def form(self, plan: Plan, operands: Sequence[Tensor], wanted: Sequence[int], dtype: torch.dtype) -> list[Tensor]:
         """The sum of all entries of all terms, then its gradient in each ``wanted`` slot.
 
         The sum is NaN if any point is not finite, even where a profile would map that point to 0.
@@ -72,9 +70,7 @@ class TiledBackend:
     @_without_autocast
     def dense(self, plan: Plan, operands: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
         """The sum of the terms as an explicit (n, m) matrix."""
-        matrix = operands[0].new_zeros(
-            (*plan.batch_shape(operands), *plan.matrix_shape(operands)), dtype=dtype
-        )
+        matrix = operands[0].new_zeros((*plan.batch_shape(operands), *plan.matrix_shape(operands)), dtype=dtype)
         for tile in _tiles(plan, operands, dtype):
             values = tile.weighted(tile.values)
             matrix[..., tile.rows, tile.columns] += values
@@ -126,7 +122,7 @@ class _Tile:
         self.gain = 1.0 if term.gain is None else operands[term.gain].to(dtype)[..., None, None]
         self.arguments, self.values = [], []
         for slots in term.factors:
-            parts = {role: operands[slot][where].to(dtype) for role, slot, where in self._parts(slots)}
+            parts: dict[str, Any] = {role: operands[slot][where].to(dtype) for role, slot, where in self._parts(slots)}
             factor = slots._replace(**parts)
             argument = argument_tile(factor)
             value = evaluate(profiles.decode(factor.profile), argument.q)
@@ -192,6 +188,4 @@ def _tiles(plan: Plan, operands: Sequence[Tensor], dtype: torch.dtype) -> Iterat
         for i in range(0, n, edge):
             first = i if symmetric or term.pairs == "upper" else 0
             for j in range(first, min(m, i + 1) if term.pairs == "lower" else m, edge):
-                yield _Tile(
-                    term, operands, slice(i, i + edge), slice(j, j + edge), symmetric and i != j, dtype
-                )
+                yield _Tile(term, operands, slice(i, i + edge), slice(j, j + edge), symmetric and i != j, dtype)

@@ -15,7 +15,7 @@ def weighted(terms: Terms, left: Tensor, right: Tensor) -> Terms:
     return tuple([term.times(Factor("dot", IDENTITY, left, right)) for term in terms])
 
 
-def averaged(terms: Terms, coefficient: float = 1.0, distinct: bool = False) -> Terms:
+def averaged(terms: Terms, coefficient: int = 1, distinct: bool = False) -> Terms:
     """Terms whose form is ``coefficient`` times the mean over all pairs, or over those with i != j."""
     pairs: Pairs = "distinct" if distinct else "all"
     return tuple([Term(t.factors, t.gain, coefficient * t.coefficient, pairs, int(distinct)) for t in terms])
@@ -24,15 +24,13 @@ def averaged(terms: Terms, coefficient: float = 1.0, distinct: bool = False) -> 
 def restricted(terms: Terms, pairs: Pairs) -> Terms:
     """Zero outside ``pairs``."""
     kept = [(term, _common_pairs(term.pairs, pairs)) for term in terms]
-    return tuple([t._replace(pairs=common) if common else t._replace(coefficient=0.0) for t, common in kept])
+    return tuple([t._replace(pairs=common) if common else t._replace(coefficient=0) for t, common in kept])
 
 
 def multiplied(left: Terms, right: Terms) -> Terms:
     terms: Terms = ()
     for other in right:
-        part = tuple(
-            [t._replace(coefficient=t.coefficient * other.coefficient).times(*other.factors) for t in left]
-        )
+        part = tuple([t._replace(coefficient=t.coefficient * other.coefficient).times(*other.factors) for t in left])
         part = part if other.pairs == "all" else restricted(part, other.pairs)
         terms += part if other.gain is None else scaled(part, other.gain)
     return terms

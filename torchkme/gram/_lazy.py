@@ -1,6 +1,7 @@
 """A Gram matrix that is never stored."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -21,6 +22,8 @@ from torchkme.gram._reductions import dense, form, product
 Rows = slice | Tensor
 
 
+# torch.compile can pass a frozen dataclass to `K @ v`; an ordinary object breaks the graph.
+@dataclass(frozen=True, eq=False, repr=False)
 class LazyGram:
     """The matrix ``K[i, j] = k(x[i], y[j])``, held as its points. Calling a kernel makes one.
 
@@ -33,11 +36,10 @@ class LazyGram:
         torch.Size([1000])
     """
 
-    __array_ufunc__ = None  # so that NumPy leaves `array @ K` to __rmatmul__
+    terms: Terms
+    positive_definite: bool = False  # of the kernel; the matrix is so if it is also symmetric
 
-    def __init__(self, terms: Terms, positive_definite: bool = False) -> None:
-        self.terms = terms
-        self.positive_definite = positive_definite  # of the kernel; the matrix is so if it is also symmetric
+    __array_ufunc__ = None  # so that NumPy leaves `array @ K` to __rmatmul__
 
     @property
     def shape(self) -> torch.Size:
@@ -84,9 +86,7 @@ class LazyGram:
         same = right is None and self.shape[0] == self.shape[1]
         columns = rows if same else self._as_columns(as_tensor(left if right is None else right), 1)
         if rows.shape[1] != columns.shape[1]:
-            raise ValueError(
-                f"left and right differ in columns: {tuple(rows.shape)} and {tuple(columns.shape)}."
-            )
+            raise ValueError(f"left and right differ in columns: {tuple(rows.shape)} and {tuple(columns.shape)}.")
         return form(weighted(self.terms, rows, columns))
 
     def sum(self, dim: int | None = None) -> Tensor:
@@ -95,9 +95,7 @@ class LazyGram:
             return form(self.terms)
         if dim not in (-2, -1, 0, 1):
             raise ValueError(f"dim must be 0 or 1, got {dim}.")
-        return (self if dim % 2 else self.T) @ torch.ones(
-            self.shape[dim], dtype=self.dtype, device=self.device
-        )
+        return (self if dim % 2 else self.T) @ torch.ones(self.shape[dim], dtype=self.dtype, device=self.device)
 
     def mean(self, dim: int | None = None) -> Tensor:
         """The mean of all entries, or the means along ``dim``."""
@@ -119,7 +117,7 @@ class LazyGram:
             term._replace(
                 factors=tuple([one_by_one(factor) for factor in term.factors]),
                 gain=each(term.gain),
-                coefficient=term.coefficient if term.pairs == "all" else 0.0,
+                coefficient=term.coefficient if term.pairs == "all" else 0,
             )
             for term in self.terms
         ]
@@ -127,9 +125,7 @@ class LazyGram:
 
     def to_dense(self) -> Tensor:
         """The explicit (n, m) matrix. Refuses one of more than 8 GiB."""
-        check_fits(
-            "A Gram matrix", self.shape, self.dtype, "Use K @ v, K.sum() or K.solve(), or slice K first."
-        )
+        check_fits("A Gram matrix", self.shape, self.dtype, "Use K @ v, K.sum() or K.solve(), or slice K first.")
         return dense(self.terms)
 
     def __getitem__(self, index: Rows | tuple[Rows, Rows]) -> "LazyGram":
@@ -143,9 +139,7 @@ class LazyGram:
         same = rows is columns or (isinstance(rows, slice) and isinstance(columns, slice) and rows == columns)
         take_columns = take_rows if same else _once_each(lambda tensor: tensor[columns])
         terms = [
-            term._replace(
-                factors=tuple([factor.map_sides(take_rows, take_columns) for factor in term.factors])
-            )
+            term._replace(factors=tuple([factor.map_sides(take_rows, take_columns) for factor in term.factors]))
             for term in self.terms
         ]
         return LazyGram(tuple(terms), self.positive_definite)
@@ -169,9 +163,7 @@ class LazyGram:
             return LazyGram(multiplied(self.terms, other.terms), self._check_alike(other))
         gain = other if isinstance(other, Tensor) else torch.ones((), dtype=torch.float64) * other
         if gain.ndim:
-            raise ValueError(
-                f"A LazyGram multiplies by a scalar or a LazyGram, got shape {tuple(gain.shape)}."
-            )
+            raise ValueError(f"A LazyGram multiplies by a scalar or a LazyGram, got shape {tuple(gain.shape)}.")
         positive = self.positive_definite and (isinstance(other, Tensor) or other >= 0)
         return LazyGram(scaled(self.terms, on_device(as_floating(gain), self.device)), positive)
 

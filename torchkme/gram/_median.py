@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchkme._autograd import batch_first
 from torchkme._backends import choice, get_backend
 from torchkme._backends.profiles import IDENTITY
 from torchkme._backends.terms import Factor, Term, encode, plan_of
 from torchkme._inputs import working_dtype
-from torchkme.gram._function import batch_first
 from torchkme.gram._ops import define, library
 
 EXACT_ROWS = 384

@@ -41,8 +41,8 @@ def _fake_product(spec: str, backend: str, vectors: Tensor, operands: list[Tenso
     return vectors.new_empty(shape, dtype=plan.dtype(operands, vectors))
 
 
-def _form(
-    spec: str, backend: str, wanted: list[int], nonnegative: bool, operands: list[Tensor]
+def run_form(
+    spec: str, backend: str, wanted: Sequence[int], nonnegative: bool, operands: Sequence[Tensor]
 ) -> list[Tensor]:
     plan = plan_of(spec)
     batch, dtype = plan.batch_shape(operands), plan.dtype(operands)
@@ -50,19 +50,15 @@ def _form(
     engine = get_backend(backend, flat[0].device)
     if plan.has_centring:
         ones = flat[0].new_ones((*plan.batch_shape(flat), plan.matrix_shape(flat)[1], 1), dtype=dtype)
-        terms, flat, _ = with_offsets(
-            plan.terms, flat, lambda term: engine.product(_plan([term]), flat, ones, dtype)
-        )
+        terms, flat, _ = with_offsets(plan.terms, flat, lambda term: engine.product(_plan([term]), flat, ones, dtype))
         plan = _plan(terms)
     results = engine.form(plan, flat, wanted, dtype)
     if nonnegative:  # only rounding makes it negative, so the derivatives stay as they are
         results[0].clamp_min_(0)
-    return [_all_batch_axes(batch, result) for result in results]
+    return [_all_batch_axes(batch, result) for result in results] if batch else results
 
 
-def _fake_form(
-    spec: str, backend: str, wanted: list[int], nonnegative: bool, operands: list[Tensor]
-) -> list[Tensor]:
+def _fake_form(spec: str, backend: str, wanted: list[int], nonnegative: bool, operands: list[Tensor]) -> list[Tensor]:
     plan = plan_of(spec)
     shapes = [plan.batch_shape(operands), *[operands[slot].shape for slot in wanted]]
     return [operands[0].new_empty(shape, dtype=plan.dtype(operands)) for shape in shapes]
@@ -90,7 +86,7 @@ product_op = define(
 )
 form_op = define(
     "form(str spec, str backend, int[] wanted, bool nonnegative, Tensor[] operands) -> Tensor[]",
-    _form,
+    run_form,
     _fake_form,
 )
 dense_op = define("dense(str spec, str backend, Tensor[] operands) -> Tensor", _dense, _fake_dense)

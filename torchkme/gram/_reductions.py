@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchkme._backends import choice
-from torchkme._backends.terms import Term, encode, to_slots
+from torchkme._backends.terms import Term, as_text, encode, pack
 from torchkme.gram import _rules
 
 
@@ -32,7 +32,9 @@ def dense(terms: Sequence[Term], backend: str | None = None) -> Tensor:
 
 
 def _pack(terms: Sequence[Term]) -> tuple[str, list[Tensor]]:
-    if torch.compiler.is_compiling():
-        from torchkme.gram import _traceable  # noqa: F401
-    slotted, operands = to_slots(terms)
-    return encode(slotted), operands
+    rows, operands = pack(terms)
+    if not torch.compiler.is_compiling():
+        return encode(rows), operands
+    from torchkme.gram import _traceable  # noqa: F401
+
+    return as_text(rows), operands

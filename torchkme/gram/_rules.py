@@ -15,11 +15,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchkme._autograd import Function, batch_first, below_autograd, is_plain, saved_primals
 from torchkme._backends.profiles import IDENTITY
 from torchkme._backends.terms import Factor, Term, encode, plan_of
 from torchkme.gram._centring import centring_offsets, with_offsets
-from torchkme.gram._function import Function, batch_first, below_autograd, saved_primals
-from torchkme.gram._ops import dense_op, form_op, library, product_op
+from torchkme.gram._ops import dense_op, form_op, library, product_op, run_form
 from torchkme.gram._tangents import differentiate
 
 
@@ -44,9 +44,7 @@ class _Slots(tuple[int, ...]):
 
 
 def _tracked(operands: Sequence[Tensor]) -> list[int]:
-    return [
-        slot for slot, operand in enumerate(operands) if operand.requires_grad and torch.is_grad_enabled()
-    ]
+    return [slot for slot, operand in enumerate(operands) if operand.requires_grad] if torch.is_grad_enabled() else []
 
 
 def _by_slot(values: Sequence[Any]) -> dict[int, Any]:
@@ -135,9 +133,7 @@ class _Dense(Function):
     def backward(ctx: Any, upstream: Tensor | None) -> tuple[Tensor | None, ...]:
         operands, gradients = ctx.saved_tensors, {}
         if upstream is not None:
-            weighted = [
-                term.times(Factor("matrix", IDENTITY, len(operands))) for term in plan_of(ctx.spec).terms
-            ]
+            weighted = [term.times(Factor("matrix", IDENTITY, len(operands))) for term in plan_of(ctx.spec).terms]
             wanted = list(_by_slot(ctx.needs_input_grad[2:]))
             gradients = _gradients(weighted, ctx.backend, wanted, [*operands, upstream])
         return None, None, *[gradients.get(slot) for slot in range(len(operands))]
@@ -159,9 +155,9 @@ class _Form(Function):
     """Returns the value and the wanted gradients. As outputs, the gradients stay differentiable."""
 
     @staticmethod
-    def forward(
-        spec: str, backend: str, wanted: _Slots, nonnegative: bool, *operands: Tensor
-    ) -> tuple[Tensor, ...]:
+    def forward(spec: str, backend: str, wanted: _Slots, nonnegative: bool, *operands: Tensor) -> tuple[Tensor, ...]:
+        if is_plain(operands):  # dispatching would add a sixth to a small loss
+            return tuple(run_form(spec, backend, wanted, nonnegative, operands))
         return tuple(below_autograd(form_op, spec, backend, wanted, nonnegative, operands))
 
     @staticmethod
@@ -172,17 +168,18 @@ class _Form(Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor | None, *second: Tensor | None) -> tuple[Tensor | None, ...]:
-        saved = ctx.saved_tensors
-        operands, needed = saved[: ctx.count], list(_by_slot(ctx.needs_input_grad[4:]))
-        results: list[Tensor | None] = [None] * ctx.count
+        saved, needs = ctx.saved_tensors, ctx.needs_input_grad[4:]
+        operands, needed = saved[: ctx.count], [slot for slot in range(ctx.count) if needs[slot]]
+        results: list[Any] = [None] * ctx.count
         if upstream is not None:
             gradients = dict(zip(ctx.wanted, saved[ctx.count :], strict=True))
-            if missing := [slot for slot in needed if slot not in gradients]:
-                gradients |= _gradients(plan_of(ctx.spec).terms, ctx.backend, missing, operands)
+            if not gradients.keys() >= set(needed):
+                gradients = _gradients(plan_of(ctx.spec).terms, ctx.backend, needed, operands)
             for slot in needed:
                 own_axes = (None,) * (gradients[slot].ndim - upstream.ndim)
                 results[slot] = gradients[slot] * (upstream[(..., *own_axes)] if upstream.ndim else upstream)
-        if tangents := {ctx.wanted[index]: tangent for index, tangent in _by_slot(second).items()}:
+        if any(tangent is not None for tangent in second):
+            tangents = {ctx.wanted[index]: tangent for index, tangent in _by_slot(second).items()}
             for slot, part in _hessian_product(ctx.spec, ctx.backend, needed, operands, tangents).items():
                 results[slot] = part if results[slot] is None else part + results[slot]
         return None, None, None, None, *results
@@ -210,6 +207,4 @@ class _Form(Function):
 # Exported graphs call the operators directly, and get the same rules.
 library.impl("product", lambda *args: product(*args[:-1], *args[-1]), "Autograd")
 library.impl("dense", lambda *args: dense(*args[:-1], *args[-1]), "Autograd")
-library.impl(
-    "form", lambda *args: list(_Form.call(*args[:2], _Slots(args[2]), args[3], *args[4])), "Autograd"
-)
+library.impl("form", lambda *args: list(_Form.call(*args[:2], _Slots(args[2]), args[3], *args[4])), "Autograd")

@@ -48,11 +48,11 @@ def _differences(factor: Factor) -> list[tuple[int, int]]:
 
 def _factor_tangents(
     factor: Factor, moving: Mapping[int, int], active: set[int]
-) -> Iterator[tuple[float, tuple[Factor, ...]]]:
+) -> Iterator[tuple[int, tuple[Factor, ...]]]:
     """d(f(q) - a - b) = f'(q) dq - da - db."""
     if {factor.x_offset, factor.y_offset} & active:
         da, db = moving[factor.x_offset], moving[factor.y_offset]
-        yield 1.0, (Factor("dot", ZERO, da, db, x_offset=da, y_offset=db),)
+        yield 1, (Factor("dot", ZERO, da, db, x_offset=da, y_offset=db),)
     slope = profiles.decode(factor.profile).derivative()
     if not any(slope.weights):
         return
@@ -62,19 +62,17 @@ def _factor_tangents(
         yield multiple, (*outer, inner)
 
 
-def _argument_tangents(
-    q: Factor, moving: Mapping[int, int], active: set[int]
-) -> Iterator[tuple[float, Factor]]:
+def _argument_tangents(q: Factor, moving: Mapping[int, int], active: set[int]) -> Iterator[tuple[int, Factor]]:
     if q.argument in ("dot", "matrix"):
         if q.x in active:
-            yield 1.0, q._replace(x=moving[q.x])
+            yield 1, q._replace(x=moving[q.x])
         if q.y in active:
-            yield 1.0, q._replace(y=moving[q.y])
+            yield 1, q._replace(y=moving[q.y])
         return
     cross = q if q.argument == "cross" else q._replace(argument="cross", u=q.x, v=q.y)
     if {q.x, q.y} & active:
-        yield 1.0 if q.argument == "cross" else 2.0, cross._replace(x=moving[q.x], y=moving[q.y])
+        yield 1 if q.argument == "cross" else 2, cross._replace(x=moving[q.x], y=moving[q.y])
     if {q.u, q.v} & active:
-        yield 1.0, cross._replace(u=moving[q.u], v=moving[q.v])
+        yield 1, cross._replace(u=moving[q.u], v=moving[q.v])
     if q.metric in active:
-        yield 1.0, cross._replace(metric=moving[q.metric])
+        yield 1, cross._replace(metric=moving[q.metric])

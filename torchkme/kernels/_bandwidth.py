@@ -40,9 +40,7 @@ class RadialKernel(Kernel):
     is_bounded = True
     base_bandwidth: Tensor | None
 
-    def __init__(
-        self, shape: Profile, bandwidth: Bandwidth, learnable: bool, scales: Sequence[float]
-    ) -> None:
+    def __init__(self, shape: Profile, bandwidth: Bandwidth, learnable: bool, scales: Sequence[float]) -> None:
         super().__init__()
         self.scales = tuple([check_positive(scale, "Each of scales") for scale in scales])
         if not self.scales:
@@ -57,9 +55,7 @@ class RadialKernel(Kernel):
         elif self.rule in ("median", "median_per_feature"):
             self.register_buffer("base_bandwidth", None)
         else:
-            raise ValueError(
-                f"bandwidth must be a number, 'median' or 'median_per_feature', got {bandwidth!r}."
-            )
+            raise ValueError(f"bandwidth must be a number, 'median' or 'median_per_feature', got {bandwidth!r}.")
         size = () if self.base_bandwidth is None else self.base_bandwidth.shape
         if len(size) > 1:
             raise ValueError(f"bandwidth must be a number or one per feature, got shape {tuple(size)}.")
@@ -83,7 +79,9 @@ class RadialKernel(Kernel):
                 f"bandwidth has {bandwidth.shape[0]} entries but the points have shape {tuple(points[0].shape)}. "
                 "Give one per feature; for several bandwidths at once, use scales=."
             )
-        metric = on_device(bandwidth.to(widest_dtype(bandwidth.device)).pow(-2), points[0].device)
+        if bandwidth.dtype is not torch.float64:
+            bandwidth = bandwidth.to(widest_dtype(bandwidth.device))
+        metric = on_device(bandwidth.pow(-2), points[0].device)
         return metric.expand(points[0].shape[1]) if metric.ndim else metric
 
     def blocks(self, *samples: Tensor) -> Blocks:

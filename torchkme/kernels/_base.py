@@ -86,20 +86,14 @@ class Kernel(nn.Module):
 def register_positive(module: nn.Module, attribute: str, value: ArrayLike | float, name: str) -> None:
     """Stores a positive setting. A tensor keeps its place in the graph; numbers keep all their digits."""
     if not isinstance(value, Tensor):
-        value = (
-            as_tensor(value).double()
-            if hasattr(value, "__array__")
-            else torch.tensor(value, dtype=torch.float64)
-        )
+        value = as_tensor(value).double() if hasattr(value, "__array__") else torch.tensor(value, dtype=torch.float64)
     traced = torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
     if not traced and not (value.isfinite() & (value > 0)).all():
         raise ValueError(f"{name} must be positive and finite, got {value.tolist()}.")
     if isinstance(value, nn.Parameter):
         module.register_parameter(attribute, value)
     else:
-        module.register_buffer(
-            attribute, as_floating(value) if value.requires_grad else as_floating(value).clone()
-        )
+        module.register_buffer(attribute, as_floating(value) if value.requires_grad else as_floating(value).clone())
 
 
 class _Pair(Kernel):
@@ -116,9 +110,7 @@ class Sum(_Pair):
     def __init__(self, left: Kernel, right: Kernel) -> None:
         super().__init__(left, right)
         self.is_conditionally_positive = left.is_conditionally_positive and right.is_conditionally_positive
-        self.is_characteristic = self.is_conditionally_positive and (
-            left.is_characteristic or right.is_characteristic
-        )
+        self.is_characteristic = self.is_conditionally_positive and (left.is_characteristic or right.is_characteristic)
 
     def blocks(self, *samples: Tensor) -> Blocks:
         left, right = self.left.blocks(*samples), self.right.blocks(*samples)
@@ -131,9 +123,7 @@ class Product(_Pair):
     def __init__(self, left: Kernel, right: Kernel) -> None:
         super().__init__(left, right)
         self.is_conditionally_positive = self.is_positive_definite
-        self.is_characteristic = (
-            self.is_positive_definite and left.is_characteristic and right.is_characteristic
-        )
+        self.is_characteristic = self.is_positive_definite and left.is_characteristic and right.is_characteristic
 
     def blocks(self, *samples: Tensor) -> Blocks:
         left, right = self.left.blocks(*samples), self.right.blocks(*samples)

@@ -75,6 +75,4 @@ def _digits(sample: Tensor) -> Tensor:
     if not sample.is_floating_point():
         return sample.flatten().contiguous().view(torch.int16).view(sample.shape[0], -1).float()
     bits = (sample.detach() + 0.0).flatten().view(torch.int16).view(sample.shape[0], -1)  # -0 + 0 is 0
-    return bits.to(working_dtype(sample)) + (sample * 0).sum(
-        1, keepdim=True
-    )  # which keeps NaN and inf visible
+    return bits.to(working_dtype(sample)) + (sample * 0).sum(1, keepdim=True)  # which keeps NaN and inf visible

@@ -1,5 +1,4 @@
 """Losses and operator layers, as ``torch.nn.Module``s."""
 
-from torchkme.nn._losses import CKALoss, HSICLoss, MMDLoss
-
-__all__ = ["CKALoss", "HSICLoss", "MMDLoss"]
+from torchkme.nn.losses import *  # noqa: F403
+from torchkme.nn.operators import *  # noqa: F403

@@ -69,9 +69,7 @@ def centred_inner(left: Terms, right: Terms, unbiased: bool, nonnegative: bool =
     K, L = LazyGram(restricted(left, pairs)).double(), LazyGram(restricted(right, pairs)).double()
     n, a, b = K.shape[0], K.sum(1), L.sum(1)
     if unbiased:
-        value = ((K * L).sum() - 2 * a @ b / (n - 2) + a.sum() * b.sum() / ((n - 1) * (n - 2))) / (
-            n * (n - 3)
-        )
+        value = ((K * L).sum() - 2 * a @ b / (n - 2) + a.sum() * b.sum() / ((n - 1) * (n - 2))) / (n * (n - 3))
     else:
         value = ((K * L).sum() - 2 * a @ b / n + a.sum() * b.sum() / n**2) / n**2
     return (value - value.detach().clamp(max=0) if nonnegative else value).to(dtype)

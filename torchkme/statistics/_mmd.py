@@ -36,8 +36,8 @@ def mmd2(
     kernel = kernel_or_default(kernel)
     block = kernel.blocks(x, y)
     if x_weights is None and y_weights is None:
-        terms = averaged(block(0, 0), 1.0, unbiased) + averaged(block(0, 1), -2.0)
-        terms += averaged(block(1, 1), 1.0, unbiased)
+        terms = averaged(block(0, 0), 1, unbiased) + averaged(block(0, 1), -2)
+        terms += averaged(block(1, 1), 1, unbiased)
     else:
         p, q = _weights(x_weights, x, "x_weights"), _weights(y_weights, y, "y_weights")
         terms = _self_terms(block(0, 0), p, unbiased) + weighted(block(0, 1), p, -2 * q)

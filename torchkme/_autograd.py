@@ -27,6 +27,14 @@ class Function(torch.autograd.Function):
         ctx.save_for_forward(*tensors)
 
 
+def is_plain(tensors: Sequence[Tensor]) -> bool:
+    """Whether the dispatcher would have nothing to do: ordinary memory, and no tracer or mode looking on."""
+    for tensor in tensors:
+        if torch._C._dispatch_isTensorSubclassLike(tensor) or tensor._is_zerotensor() or tensor.is_neg():
+            return False
+    return True
+
+
 def below_autograd(operator: Callable[..., _Result], *args: Any) -> _Result:
     with torch._C._AutoDispatchBelowAutograd():
         return operator(*args)

@@ -1,0 +1,3 @@
+"""Distributions as vectors."""
+
+__all__: list[str] = []

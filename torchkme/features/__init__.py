@@ -1,0 +1,3 @@
+"""Finite feature maps."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Deep kernels."""
+
+__all__: list[str] = []

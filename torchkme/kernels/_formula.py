@@ -1,0 +1,3 @@
+"""User-defined kernels."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Kernels on pairs."""
+
+__all__: list[str] = []

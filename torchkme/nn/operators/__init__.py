@@ -1,0 +1,3 @@
+"""Operator layers."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Tests and bounds."""
+
+__all__: list[str] = []

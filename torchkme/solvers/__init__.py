@@ -1,0 +1,3 @@
+"""Solvers."""
+
+__all__: list[str] = []

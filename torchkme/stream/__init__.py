@@ -1,0 +1,3 @@
+"""Streams."""
+
+__all__: list[str] = []
