@@ -66,7 +66,7 @@ def measure(case: Case, device: torch.device, budget_seconds: float) -> Report:
     for name, call in contenders.items():
         if not _agree(call(), expected, case.tolerance):  # also the warm-up
             report.disagreeing.append(name)
-        report.peak_bytes[name], seconds = _peak_and_time(call, device)
+        report.peak_bytes[name], seconds = peak_and_time(call, device)
         repeats[name] = int(SAMPLE_SECONDS / seconds) + 1
         report.seconds[name] = [seconds if repeats[name] == 1 else _time(call, repeats[name], device)]
     limit = HOPELESS * report.median(report.peers[0]) if report.peers else 0
@@ -95,7 +95,7 @@ def _time(call: Callable[[], Result], repeats: int, device: torch.device) -> flo
     return (time.perf_counter() - start) / repeats
 
 
-def _peak_and_time(call: Callable[[], Result], device: torch.device) -> tuple[int | None, float]:
+def peak_and_time(call: Callable[[], Result], device: torch.device) -> tuple[int | None, float]:
     """The peak memory of one call above what was in use before it, and its time."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()

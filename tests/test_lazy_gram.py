@@ -1,0 +1,63 @@
+"""Each operation of a LazyGram against the same operation on its dense twin."""
+
+import numpy as np
+import pytest
+import torch
+
+from tests import oracle
+from tests.cases import assert_same_gradients, leaves
+from torchkme.kernels import Gaussian, Laplace, Polynomial
+
+ROWS = torch.tensor([3, 0, 3, 5])
+W = torch.arange(14, dtype=torch.float64).reshape(7, 2).cos()
+
+# (on lazy K and L, on their dense twins if that reads differently)
+OPERATIONS = {
+    "vector": (lambda K, L: K @ W[:, 0], None),
+    "from_the_left": (lambda K, L: W[:6].T @ K, None),
+    "sum": (lambda K, L: K.sum(), None),
+    "sums": (lambda K, L: torch.cat([K.sum(0), K.sum(1), K.sum(-1)]), None),
+    "means": (lambda K, L: torch.cat([K.mean(0), K.mean(1), K.mean()[None]]), None),
+    "transpose": (lambda K, L: K.T @ W[:6], None),
+    "algebra": (lambda K, L: (K * L + 0.3 * K * -2.0) @ W, None),
+    "diagonal": (lambda K, L: (K * L).diagonal(), None),
+    "slices": (lambda K, L: K[1:4, 2:] @ W[2:], None),
+    "indices": (lambda K, L: K[ROWS] @ W, None),
+    "submatrix": (lambda K, L: K[ROWS, ROWS].to_dense(), lambda K, L: K[ROWS][:, ROWS]),
+    "bilinear": (lambda K, L: K.bilinear(W[:6], W), lambda K, L: (W[:6].T @ K @ W).trace()),
+    "masks": (
+        lambda K, L: (K.triu() * L.off_diagonal() + K.triu() * L.T.triu().T).to_dense(),
+        lambda K, L: (K * L).triu(1),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_operation(name):
+    lazy, dense = OPERATIONS[name]
+    ours, theirs = leaves(torch.randn(6, 3).double(), torch.randn(7, 3).double(), 1 + torch.rand(3).double())
+    actual = lazy((Gaussian(ours[2]) + 0.5 * Polynomial(2))(*ours[:2]), Laplace(2.0)(*ours[:2]))
+    K = oracle.gaussian(*theirs) + 0.5 * oracle.polynomial(*theirs[:2], 2)
+    expected = (dense or lazy)(K, oracle.laplace(*theirs[:2], 2.0))
+    torch.testing.assert_close(actual, expected, rtol=1e-11, atol=1e-11)
+    assert_same_gradients(actual, expected, ours, theirs, torch.float64)
+
+
+def test_symmetry_survives_slicing_and_conversion():
+    x = torch.randn(9, 2)
+    K = Gaussian()(x)
+    assert all(part.is_symmetric for part in (K, K.T, K[2:5, 2:5], K[ROWS, ROWS], K.double(), K.detach(), K * K))
+    assert not any(part.is_symmetric for part in (K[2:5], K.triu(), Gaussian(1.0)(x, x.clone())))
+
+
+def test_numpy_and_integer_vectors():
+    K = Gaussian(1.0)(torch.randn(5, 2))
+    torch.testing.assert_close(K @ np.ones(5, dtype=int), K.sum(1))
+    torch.testing.assert_close(np.ones(5, dtype=np.float32) @ K, K.sum(0))
+
+
+def test_empty_slices_and_vectors(backend):
+    K = Gaussian(1.0)(torch.randn(5, 2))
+    assert (K[:0] @ torch.ones(5)).shape == (0,)
+    assert (K @ torch.ones(5, 0)).shape == (5, 0)
+    assert torch.equal(K[:, :0].sum(1), torch.zeros(5))
