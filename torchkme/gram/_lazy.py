@@ -18,6 +18,7 @@ from torchkme._inputs import (
 )
 from torchkme.gram._algebra import multiplied, restricted, scaled, weighted
 from torchkme.gram._reductions import dense, form, product
+from torchkme.solvers import Inverse, Solver
 
 Rows = slice | Tensor
 
@@ -88,6 +89,13 @@ class LazyGram:
         if rows.shape[1] != columns.shape[1]:
             raise ValueError(f"left and right differ in columns: {tuple(rows.shape)} and {tuple(columns.shape)}.")
         return form(weighted(self.terms, rows, columns))
+
+    def solve(self, b: ArrayLike, shift: Tensor | float = 0.0, solver: Solver | None = None) -> Tensor:
+        """``(K + shift I)^-1 b`` for b of shape (n,) or (n, c); see :class:`torchkme.solvers.Inverse`.
+
+        The result is float64 where no float32 vector meets the solver's tolerance.
+        """
+        return Inverse(self, shift, solver)(b)
 
     def sum(self, dim: int | None = None) -> Tensor:
         """The sum of all entries, or the sums along ``dim``."""

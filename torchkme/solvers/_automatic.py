@@ -1,0 +1,25 @@
+"""The default solver."""
+
+from torchkme.solvers._base import Matrix, Solver
+from torchkme.solvers._cholesky import Cholesky
+from torchkme.solvers._conjugate_gradient import ConjugateGradient
+
+DENSE_ROWS = 5792  # the float64 factor then takes 256 MiB
+
+
+class Automatic(Solver):
+    """The default: :class:`Cholesky` where that is small and quicker, else :class:`ConjugateGradient`. Always exact.
+
+    Args:
+        tolerance: See :class:`Solver`.
+        progress: Shows a progress bar while iterating.
+    """
+
+    def __init__(self, tolerance: float | None = None, *, progress: bool = False) -> None:
+        super().__init__(tolerance)
+        self._direct, self._iterative = Cholesky(), ConjugateGradient(progress=progress)
+
+    def method(self, matrix: Matrix, columns: int) -> Solver:
+        # Iterations cost in proportion to the columns, and on a GPU each one also waits for the device.
+        quicker_below = 1280 + 32 * columns if matrix.device.type == "cpu" else DENSE_ROWS
+        return self._direct if matrix.shape[0] <= min(quicker_below, DENSE_ROWS) else self._iterative

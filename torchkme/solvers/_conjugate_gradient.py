@@ -1,0 +1,72 @@
+"""The iterative solver."""
+
+from collections.abc import Callable
+from functools import partial
+from itertools import count
+
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from torchkme.solvers._base import Attempt, Matrix, Solver
+from torchkme.solvers._preconditioner import nystrom_preconditioner
+
+_MARGIN = 0.7  # the recurrence's residual drifts from the true one
+
+
+class ConjugateGradient(Solver):
+    """Conjugate gradients with a Nystrom preconditioner, in linear memory. All columns share each Gram product.
+
+    Args:
+        tolerance: See :class:`Solver`.
+        max_iterations: The most Gram products to spend at one precision.
+        rank: The largest rank of the preconditioner, which takes ``n * rank`` numbers. It stops growing
+            earlier once more would not pay.
+        progress: Shows a progress bar.
+
+    Example:
+        >>> solver = ConjugateGradient(tolerance=1e-6)
+        >>> solution = Gaussian(1.0)(x).solve(b, shift=0.1, solver=solver)
+        >>> solver.report.residual < 1e-6
+        True
+    """
+
+    def __init__(
+        self, tolerance: float | None = None, *, max_iterations: int = 1000, rank: int = 1024, progress: bool = False
+    ) -> None:
+        super().__init__(tolerance)
+        if max_iterations < 1 or rank < 0:
+            raise ValueError(f"max_iterations must be at least 1 and rank at least 0, got {max_iterations} and {rank}.")
+        self.max_iterations, self.rank, self.progress = max_iterations, rank, progress
+
+    def prepare(self, matrix: Matrix, shift: float) -> Attempt | None:
+        precondition = nystrom_preconditioner(matrix, shift, self.rank)
+        if precondition is None:
+            return None
+        return partial(self._iterate, lambda vectors: (matrix @ vectors).add_(vectors, alpha=shift), precondition)
+
+    def _iterate(
+        self, multiply: Callable[[Tensor], Tensor], precondition: Callable[[Tensor], Tensor], right: Tensor, goal: float
+    ) -> tuple[Tensor, int]:
+        scale = right.abs().amax(0).clamp_min(torch.finfo(right.dtype).tiny)  # keeps the squares in range
+        residual = right / scale
+        target = residual.square().sum(0) * (_MARGIN * goal) ** 2
+        solution, direction, previous = torch.zeros_like(right), torch.zeros_like(right), torch.ones_like(scale)
+        steps = tqdm(count(), desc="Conjugate gradients") if self.progress else count()
+        for iteration in steps:
+            if iteration == self.max_iterations or not (residual.square().sum(0) > target).any():
+                break
+            preconditioned = precondition(residual)
+            energy = (residual * preconditioned).sum(0)
+            direction = preconditioned.addcmul_(direction, _ratio(energy, previous))
+            image = multiply(direction)
+            length = _ratio(energy, (direction * image).sum(0))
+            solution.addcmul_(direction, length)
+            residual.addcmul_(image, length, value=-1)
+            previous = energy
+        return solution * scale, iteration
+
+
+def _ratio(numerator: Tensor, denominator: Tensor) -> Tensor:
+    """0 for a column that is already solved exactly."""
+    return (numerator / denominator).nan_to_num_(0, 0, 0)
