@@ -1,3 +1,5 @@
-"""Distributions as vectors."""
+"""Distributions as vectors: embeddings, their algebra, covariance operators, spectra, herding and selection."""
 
-__all__: list[str] = []
+from torchkme.embedding._embedding import Embedding, Herd, joint
+
+__all__ = ["Embedding", "Herd", "joint"]

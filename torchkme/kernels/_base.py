@@ -1,6 +1,7 @@
 """What all kernels share, and their algebra."""
 
 import copy
+import math
 from collections.abc import Callable
 from typing import TypeAlias, TypeVar
 
@@ -40,6 +41,14 @@ class Kernel(nn.Module):
     def is_resolved(self) -> bool:
         """False while a bandwidth is still ``"median"``, which only data can turn into a number."""
         return all(part.is_resolved for part in self._parts())
+
+    @property
+    def required_moment(self) -> float:
+        """A distribution has an embedding if its moments up to this order are finite; infinity if none is known to do.
+
+        Covariance operators need twice the order.
+        """
+        return 0 if self.is_bounded else math.inf
 
     def forward(self, x: ArrayLike, y: ArrayLike | None = None) -> LazyGram:
         """``k(x, y)`` of shape (n, m), or the symmetric ``k(x)``, which takes a median on x."""
@@ -112,6 +121,10 @@ class Sum(_Pair):
         self.is_conditionally_positive = left.is_conditionally_positive and right.is_conditionally_positive
         self.is_characteristic = self.is_conditionally_positive and (left.is_characteristic or right.is_characteristic)
 
+    @property
+    def required_moment(self) -> float:
+        return max(self.left.required_moment, self.right.required_moment)
+
     def blocks(self, *samples: Tensor) -> Blocks:
         left, right = self.left.blocks(*samples), self.right.blocks(*samples)
         return lambda i, j: left(i, j) + right(i, j)
@@ -124,6 +137,10 @@ class Product(_Pair):
         super().__init__(left, right)
         self.is_conditionally_positive = self.is_positive_definite
         self.is_characteristic = self.is_positive_definite and left.is_characteristic and right.is_characteristic
+
+    @property
+    def required_moment(self) -> float:
+        return self.left.required_moment + self.right.required_moment
 
     def blocks(self, *samples: Tensor) -> Blocks:
         left, right = self.left.blocks(*samples), self.right.blocks(*samples)
@@ -144,6 +161,10 @@ class Multiple(Kernel):
         self.is_characteristic, self.is_bounded = kernel.is_characteristic, kernel.is_bounded
         self.is_positive_definite = kernel.is_positive_definite
         self.is_conditionally_positive = kernel.is_conditionally_positive
+
+    @property
+    def required_moment(self) -> float:
+        return self.kernel.required_moment
 
     def blocks(self, *samples: Tensor) -> Blocks:
         inner, gain = self.kernel.blocks(*samples), on_device(self.gain, samples[0].device)

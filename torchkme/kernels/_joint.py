@@ -1,3 +1,49 @@
-"""Kernels on pairs."""
+"""The kernel on pairs."""
 
-__all__: list[str] = []
+from torch import Tensor
+
+from torchkme.gram import multiplied
+from torchkme.kernels._base import Blocks, Kernel, Product
+
+__all__ = ["TensorProduct"]
+
+
+class TensorProduct(Product):
+    """``kernel_x(x, x') * kernel_y(y, y')`` on rows that hold x and y side by side: the kernel of joint distributions.
+
+    Args:
+        kernel_x: Acts on the first ``split`` columns, and takes its median there.
+        kernel_y: Acts on the other columns.
+        split: The number of columns of x.
+
+    Example:
+        >>> TensorProduct(Gaussian(1.0), Delta(), split=2)(torch.randn(5, 3)).shape
+        torch.Size([5, 5])
+    """
+
+    def __init__(self, kernel_x: Kernel, kernel_y: Kernel, split: int) -> None:
+        super().__init__(kernel_x, kernel_y)
+        if split < 1:
+            raise ValueError(f"split must be the number of columns of x, at least 1, got {split}.")
+        self.split = split
+
+    def blocks(self, *samples: Tensor) -> Blocks:
+        xs, ys = self._halves(samples)
+        left, right = self.left.blocks(*xs), self.right.blocks(*ys)
+        return lambda i, j: multiplied(left(i, j), right(i, j))
+
+    def _fix_medians(self, *samples: Tensor) -> None:
+        xs, ys = self._halves(samples)
+        # Separate copies, since one kernel may serve both halves and each needs its own median.
+        self.left, self.right = self.left.resolve(*xs), self.right.resolve(*ys)
+
+    def _halves(self, samples: tuple[Tensor, ...]) -> tuple[list[Tensor], list[Tensor]]:
+        if samples[0].shape[1] <= self.split:
+            raise ValueError(
+                f"split={self.split} leaves no column for y in points of shape {tuple(samples[0].shape)}. "
+                "Pass torch.cat([x, y], 1)."
+            )
+        return [sample[:, : self.split] for sample in samples], [sample[:, self.split :] for sample in samples]
+
+    def extra_repr(self) -> str:
+        return f"split={self.split}"

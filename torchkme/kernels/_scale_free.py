@@ -23,6 +23,7 @@ class Energy(Kernel):
 
     is_characteristic = True
     is_positive_definite = False
+    required_moment = 1
 
     def blocks(self, *samples: Tensor) -> Blocks:
         return distance_blocks(_NEGATIVE_ROOT, as_points(samples))
@@ -39,6 +40,10 @@ class Polynomial(Kernel):
             raise ValueError(f"offset must be finite and not negative, got {offset}.")
         self.degree, self.scale, self.offset = int(degree), check_positive(scale, "scale"), float(offset)
         self.profile = Profile("power", float(degree), self.offset, rates=(self.scale,)).encode()
+
+    @property
+    def required_moment(self) -> float:
+        return self.degree
 
     def blocks(self, *samples: Tensor) -> Blocks:
         points = [as_floating(sample) for sample in samples]

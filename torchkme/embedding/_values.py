@@ -1,0 +1,50 @@
+"""Functions of the atoms, given as callables or as their values, and weighted sums of them."""
+
+from collections.abc import Callable
+from numbers import Integral
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+
+from torchkme._inputs import ArrayLike, as_tensor, check_same_device, working_dtype
+from torchkme.embedding._element import Element
+
+Observable: TypeAlias = Callable[[Tensor], ArrayLike] | ArrayLike
+
+
+def values_at(atoms: Tensor, function: Observable | None, name: str) -> Tensor:
+    """A function's (n, ...) values on the atoms. None is the identity."""
+    if function is None:
+        return atoms
+    values = as_tensor(function(atoms) if callable(function) else function)
+    if isinstance(function, Element):  # a batch of functions puts the points last
+        values = values.movedim(-1, 0)
+    if values.shape[:1] != atoms.shape[:1]:
+        raise ValueError(f"{name} must give one row for each of the {len(atoms)} atoms, got {tuple(values.shape)}.")
+    check_same_device(values, atoms, (name, "the atoms"))
+    return values
+
+
+def scalars_at(atoms: Tensor, function: Observable, name: str) -> Tensor:
+    """A real function's (n,) values on the atoms."""
+    values = values_at(atoms, function, name)
+    if values.numel() != len(atoms) or values.is_complex():
+        raise ValueError(
+            f"{name} must give one real number per atom, got {values.dtype} of shape {tuple(values.shape)}."
+        )
+    return values.reshape(-1)
+
+
+def weighted_sum(weights: Tensor, values: Tensor) -> Tensor:
+    """Contracts (..., n) weights with (n, ...) values, in at least float32 even under autocast."""
+    dtype = torch.promote_types(working_dtype(weights), values.dtype)
+    with torch.autocast(values.device.type, enabled=False):
+        return torch.tensordot(weights.to(dtype), values.to(dtype), 1)
+
+
+def check_count(value: int, name: str, most: float = torch.inf) -> int:
+    if not isinstance(value, Integral) or not 1 <= value <= most:
+        limit = "" if most == torch.inf else f" and at most {most} here"
+        raise ValueError(f"{name} must be a whole number of at least 1{limit}, got {value!r}.")
+    return int(value)
