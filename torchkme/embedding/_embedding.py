@@ -182,7 +182,7 @@ class Embedding(Element):
 
     def convolve(self, other: "Embedding") -> "Embedding":
         """The distribution of ``X + Y`` for independent X and Y, with one atom for each pair of atoms."""
-        self._check_same_space(other)
+        self._check_same_space(_with_atoms(other))
         x, y = as_comparable(self.atoms, other.atoms, ("atoms", "other.atoms"))
         weights = self._pair_weights(other, x.shape[1], "A convolution")
         dtype = working_dtype(x) if x.is_floating_point() else torch.long  # narrow types would round or wrap
@@ -190,7 +190,7 @@ class Embedding(Element):
 
     def product(self, other: "Embedding") -> "Embedding":
         """The joint distribution of independent X and Y, with one atom for each pair. The kernels may differ."""
-        x, y = self.atoms, other.atoms
+        x, y = self.atoms, _with_atoms(other).atoms
         weights = self._pair_weights(other, x.shape[1] + y.shape[1], "A product")
         return joint(x.repeat_interleave(len(y), 0), y.repeat(len(x), 1), self.kernel, other.kernel, weights)
 
@@ -252,6 +252,14 @@ class Embedding(Element):
         remedy = "Compress each side with herd() first. The distance of a joint from its marginals' product is hsic."
         check_fits(f"{what}'s table of atoms and weights", shape, working_dtype(left, right), remedy)
         return (left[..., :, None] * right[..., None, :]).flatten(-2)
+
+
+def _with_atoms(other: Embedding) -> Embedding:
+    if not isinstance(other, Embedding):
+        raise TypeError(
+            f"other must be an Embedding, got {type(other).__name__}. Make one from a sample, or by herd()."
+        )
+    return other
 
 
 class Herd(Embedding):

@@ -19,12 +19,12 @@ class Step(NamedTuple):
 
 
 def probabilities(weights: Tensor) -> Tensor:
-    """A population's weights, scaled to mass 1."""
+    """The weights of a distribution, scaled to mass 1, in the widest dtype."""
     weights = weights.to(widest_dtype(weights.device))
     mass = weights.sum(-1, keepdim=True)
     if not ((weights >= 0).all() & (mass > 0).all() & mass.isfinite().all()):
         raise ValueError(
-            "Selection needs finite weights that are not negative and not all 0, got weights from "
+            "weights must be finite, not negative and not all 0 here, got values from "
             f"{weights.min():.3g} to {weights.max():.3g}. Turn a signed embedding into a sample with herd() first."
         )
     return weights / mass

@@ -3,12 +3,12 @@
 from torch import Tensor
 
 from torchkme.gram import multiplied
-from torchkme.kernels._base import Blocks, Kernel, Product
+from torchkme.kernels._base import Blocks, Kernel, _Pair
 
 __all__ = ["TensorProduct"]
 
 
-class TensorProduct(Product):
+class TensorProduct(_Pair):
     """``kernel_x(x, x') * kernel_y(y, y')`` on rows that hold x and y side by side: the kernel of joint distributions.
 
     Args:
@@ -26,6 +26,12 @@ class TensorProduct(Product):
         if split < 1:
             raise ValueError(f"split must be the number of columns of x, at least 1, got {split}.")
         self.split = split
+        self.is_conditionally_positive = self.is_positive_definite
+        self.is_characteristic = self.is_positive_definite and kernel_x.is_characteristic and kernel_y.is_characteristic
+
+    @property
+    def required_moment(self) -> float:
+        return self.left.required_moment + self.right.required_moment
 
     def blocks(self, *samples: Tensor) -> Blocks:
         xs, ys = self._halves(samples)
