@@ -11,7 +11,6 @@ from torchkme._inputs import (
     as_comparable,
     as_paired,
     as_sample,
-    as_tensor,
     check_finite,
     check_fits,
     check_same_device,
@@ -21,7 +20,7 @@ from torchkme._inputs import (
 from torchkme.embedding._element import Element
 from torchkme.embedding._fitness import selection_step
 from torchkme.embedding._herding import greedy_indices
-from torchkme.embedding._values import Observable, check_count, values_at, weighted_sum
+from torchkme.embedding._values import Observable, as_tensor_like, check_count, values_at, weighted_sum
 from torchkme.gram import form, weighted
 from torchkme.kernels import Kernel
 from torchkme.kernels._default import kernel_or_default
@@ -58,9 +57,7 @@ class Embedding(Element):
         n = self.atoms.shape[0]
         if weights is None:
             weights = torch.full((n,), 1 / n, dtype=working_dtype(self.atoms), device=self.atoms.device)
-        if isinstance(weights, list | tuple):
-            weights = torch.as_tensor(weights, dtype=working_dtype(self.atoms), device=self.atoms.device)
-        weights = as_tensor(weights)
+        weights = as_tensor_like(weights, self.atoms)
         if weights.ndim not in (1, 2) or weights.shape[-1] != n or weights.is_complex():
             raise ValueError(
                 f"weights must be real, of shape ({n},) or (batch, {n}), got {weights.dtype} {tuple(weights.shape)}."
@@ -164,13 +161,13 @@ class Embedding(Element):
                 "Embeddings multiply by numbers. Use mu.inner(nu), or mu.product(nu) for independent pairs."
             )
         if not isinstance(factor, int | float):
-            factor = as_tensor(factor)
+            factor = as_tensor_like(factor, self.weights)
             factor = factor[:, None] if factor.ndim else factor
         return self.with_weights(self.weights * factor)
 
     def __rmatmul__(self, coefficients: ArrayLike) -> "Embedding":
         """``coefficients @ batch``: a mixture of the members, or one for each row of a matrix."""
-        coefficients = as_tensor(coefficients)
+        coefficients = as_tensor_like(coefficients, self.weights)
         if coefficients.shape[-1:] != (len(self),):
             raise ValueError(f"A batch of {len(self)} takes as many coefficients, got {tuple(coefficients.shape)}.")
         return self.with_weights(weighted_sum(coefficients, self.weights))
@@ -182,7 +179,7 @@ class Embedding(Element):
 
     def convolve(self, other: "Embedding") -> "Embedding":
         """The distribution of ``X + Y`` for independent X and Y, with one atom for each pair of atoms."""
-        self._check_same_space(_with_atoms(other))
+        self._check_same_space(check_embedding(other, "other"))
         x, y = as_comparable(self.atoms, other.atoms, ("atoms", "other.atoms"))
         weights = self._pair_weights(other, x.shape[1], "A convolution")
         dtype = working_dtype(x) if x.is_floating_point() else torch.long  # narrow types would round or wrap
@@ -190,7 +187,7 @@ class Embedding(Element):
 
     def product(self, other: "Embedding") -> "Embedding":
         """The joint distribution of independent X and Y, with one atom for each pair. The kernels may differ."""
-        x, y = self.atoms, _with_atoms(other).atoms
+        x, y = self.atoms, check_embedding(other, "other").atoms
         weights = self._pair_weights(other, x.shape[1] + y.shape[1], "A product")
         return joint(x.repeat_interleave(len(y), 0), y.repeat(len(x), 1), self.kernel, other.kernel, weights)
 
@@ -254,12 +251,13 @@ class Embedding(Element):
         return (left[..., :, None] * right[..., None, :]).flatten(-2)
 
 
-def _with_atoms(other: Embedding) -> Embedding:
-    if not isinstance(other, Embedding):
+def check_embedding(value: Embedding, name: str) -> Embedding:
+    if not isinstance(value, Embedding):
         raise TypeError(
-            f"other must be an Embedding, got {type(other).__name__}. Make one from a sample, or by herd()."
+            f"{name} must be an Embedding, with atoms and weights, got {type(value).__name__}. "
+            "Make one with Embedding(kernel, sample), or by herd()."
         )
-    return other
+    return value
 
 
 class Herd(Embedding):

@@ -1,0 +1,170 @@
+"""Selection as motion of an embedding: the replicator flow, the Price equation, and the natural gradient.
+
+A population is an embedding whose weights are not negative; they are scaled to mass 1. A fitness, rate, trait or
+objective is a function of the (n, d) atoms, or its values on them.
+"""
+
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from torchkme._inputs import ArrayLike, check_finite, working_dtype
+from torchkme.embedding._embedding import Embedding, check_embedding
+from torchkme.embedding._fitness import Step, probabilities, selection_step, tilted
+from torchkme.embedding._values import Observable, as_tensor_like, scalars_at, values_at, weighted_sum
+
+_Change = TypeVar("_Change", Tensor, Embedding)
+
+
+@dataclass(frozen=True)
+class Price(Generic[_Change]):
+    """The change over one generation, split by its cause.
+
+    Attributes:
+        selection: ``Cov(fitness, trait) / mean fitness``: the fitter parents have more offspring.
+        transmission: ``E[fitness * (offspring - trait)] / mean fitness``: offspring differ from their parents.
+    """
+
+    selection: _Change
+    transmission: _Change
+
+    @property
+    def total(self) -> _Change:
+        return self.selection + self.transmission
+
+
+class SelectionKL(NamedTuple):
+    """The Kullback-Leibler divergences of one step of selection, in nats.
+
+    Attributes:
+        forward: ``KL(after | before)``, the information that the step gains.
+        reverse: ``KL(before | after)``, which is infinite if an atom dies out.
+    """
+
+    forward: Tensor
+    reverse: Tensor
+
+
+def replicator_flow(population: Embedding, growth_rate: Observable, time: ArrayLike | float) -> Embedding:
+    """The exact solution of ``dp/dt = p (rate - mean rate)`` for fixed rates of either sign.
+
+    A vector of times gives a batch.
+
+    Example:
+        >>> replicator_flow(Embedding(None, [0.0, 1.0]), lambda x: x, time=1.0).weights
+        tensor([0.2689, 0.7311])
+    """
+    before, rates = _with_values(population, growth_rate, "growth_rate")
+    after = tilted(before, as_tensor_like(time, before)[..., None] * rates, "time * growth_rate").after
+    return _reweighted(population, after)
+
+
+def replicator_velocity(population: Embedding, growth_rate: Observable) -> Embedding:
+    """``d mu / dt`` under that flow: the covariance operator applied to the rate. Its mass is 0."""
+    before, rates = _with_values(population, growth_rate, "growth_rate")
+    return _reweighted(population, before * (rates - (before * rates).sum(-1, keepdim=True)))
+
+
+def price(
+    population: Embedding,
+    fitness: Observable | None = None,
+    trait: Observable | None = None,
+    offspring: Observable | None = None,
+    *,
+    log_fitness: Observable | None = None,
+) -> Price[Tensor]:
+    """The Price equation: the change in a trait's mean over one generation.
+
+    Args:
+        population: The parents.
+        fitness: As in :meth:`Embedding.select`, like ``log_fitness``.
+        trait: Of any shape per atom; by default the atom itself.
+        offspring: The mean trait of each parent's offspring; by default the parent's.
+
+    Example:
+        >>> price(Embedding(None, [0.0, 1.0]), fitness=[1.0, 3.0]).total
+        tensor([0.2500])
+    """
+    before, after, _ = _step(population, fitness, log_fitness)
+    parents = values_at(population.atoms, trait, "trait")
+    children = parents if offspring is None else values_at(population.atoms, offspring, "offspring")
+    if children.numel() != parents.numel():
+        raise ValueError(f"offspring must have the trait's shape {tuple(parents.shape)}, got {tuple(children.shape)}.")
+    dtype = working_dtype(population.weights, parents)
+    gaps = children.reshape(parents.shape).to(after.dtype) - parents.to(after.dtype)
+    return Price(weighted_sum(after - before, parents).to(dtype), weighted_sum(after, gaps).to(dtype))
+
+
+def price_operator(
+    population: Embedding,
+    fitness: Observable | None = None,
+    offspring: Observable | None = None,
+    *,
+    log_fitness: Observable | None = None,
+) -> Price[Embedding]:
+    """The Price equation for all traits at once: the change of the embedding itself.
+
+    A part's inner product with an RKHS function is that part of :func:`price` for the function as a trait.
+    ``offspring`` gives each parent's offspring as a point; by default it is the parent.
+    """
+    before, after, _ = _step(population, fitness, log_fitness)
+    selected = _reweighted(population, after)
+    children = selected if offspring is None else selected.pushforward(offspring)
+    return Price(_reweighted(population, after - before), children - selected)
+
+
+def selection_kl(
+    population: Embedding, fitness: Observable | None = None, *, log_fitness: Observable | None = None
+) -> SelectionKL:
+    """How far :meth:`Embedding.select` moves the population, both ways. It takes that method's arguments."""
+    before, after, log_ratio = _step(population, fitness, log_fitness)
+    extinct = log_ratio == -torch.inf
+    log_ratio = log_ratio.masked_fill(extinct, 0)
+    forward = (after * log_ratio).sum(-1)
+    reverse = (-before * log_ratio).sum(-1).masked_fill((extinct & (before > 0)).any(-1), torch.inf)
+    return SelectionKL(*[value.clamp_min(0).to(population.weights.dtype) for value in (forward, reverse)])
+
+
+def natural_gradient(population: Embedding, objective: Observable, statistics: Observable | None = None) -> Tensor:
+    """``Cov(T, T)^-1 Cov(T, objective)``: the natural gradient of the mean objective in an exponential family.
+
+    A step of size ``rate`` is ``population.select(log_fitness=lambda x: rate * statistics(x) @ gradient)``.
+
+    Args:
+        population: The current member of the family.
+        objective: One number per atom.
+        statistics: The family's (n, s) sufficient statistics T; by default the atoms. They may be redundant.
+
+    Example:
+        >>> natural_gradient(Embedding(None, [0.0, 1.0, 3.0]), lambda x: 2 * x + 5)
+        tensor([2.])
+    """
+    before, values = _with_values(population, objective, "objective")
+    columns = values_at(population.atoms, statistics, "statistics").reshape(len(values), -1)
+    check_finite(objective=values, statistics=columns)
+    table = torch.cat([columns.to(values.dtype), values[:, None]], 1)
+    table = table - table[before.argmax(-1, keepdim=True)]  # makes a constant column exactly 0
+    table = table - before[..., None, :] @ table
+    moments = table[..., :-1].mT @ (before[..., None] * table)
+    variances = moments.detach().diagonal(0, -2, -1)
+    units = variances.masked_fill(variances == 0, 1).rsqrt()[..., None]  # so that redundancy is judged without units
+    inverse = torch.linalg.pinv(
+        units * moments[..., :-1] * units.mT, rtol=1e3 * torch.finfo(table.dtype).eps, hermitian=True
+    )
+    gradient: Tensor = (units * (inverse @ (units * moments[..., -1:])))[..., 0]
+    return gradient.to(working_dtype(population.weights, columns))
+
+
+def _step(population: Embedding, fitness: Observable | None, log_fitness: Observable | None) -> Step:
+    return selection_step(check_embedding(population, "population").atoms, population.weights, fitness, log_fitness)
+
+
+def _with_values(population: Embedding, function: Observable, name: str) -> tuple[Tensor, Tensor]:
+    before = probabilities(check_embedding(population, "population").weights)
+    return before, scalars_at(population.atoms, function, name).to(before.dtype)
+
+
+def _reweighted(population: Embedding, weights: Tensor) -> Embedding:
+    return population.with_weights(weights.to(population.weights.dtype))
