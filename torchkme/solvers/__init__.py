@@ -5,5 +5,6 @@ from torchkme.solvers._base import ConvergenceError, Report, Solver
 from torchkme.solvers._cholesky import Cholesky
 from torchkme.solvers._conjugate_gradient import ConjugateGradient
 from torchkme.solvers._inverse import Inverse
+from torchkme.solvers._nystrom import Nystrom
 
-__all__ = ["Automatic", "Cholesky", "ConjugateGradient", "ConvergenceError", "Inverse", "Report", "Solver"]
+__all__ = ["Automatic", "Cholesky", "ConjugateGradient", "ConvergenceError", "Inverse", "Nystrom", "Report", "Solver"]

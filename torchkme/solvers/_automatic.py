@@ -19,7 +19,7 @@ class Automatic(Solver):
         super().__init__(tolerance)
         self._direct, self._iterative = Cholesky(), ConjugateGradient(progress=progress)
 
-    def method(self, matrix: Matrix, columns: int) -> Solver:
+    def choose(self, matrix: Matrix, columns: int) -> Solver:
         # Iterations cost in proportion to the columns, and on a GPU each one also waits for the device.
         quicker_below = 1280 + 32 * columns if matrix.device.type == "cpu" else DENSE_ROWS
         return self._direct if matrix.shape[0] <= min(quicker_below, DENSE_ROWS) else self._iterative

@@ -1,4 +1,4 @@
-"""What the exact solvers share: the matrix that they take, their tolerance, and their report."""
+"""What solvers share: the matrix that they take, their tolerance, and their report."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
@@ -47,16 +47,8 @@ class ConvergenceError(RuntimeError):
     """A solver could not meet its tolerance."""
 
 
-class Solver:
-    """An exact method for ``(K + shift I) x = b``. Whatever the method, its true residual is checked.
-
-    Args:
-        tolerance: The largest ``|b - A x| / |b|`` accepted in any column. The default is 1e-4 for float32
-            input. For float64 it aims at 1e-10, and accepts 1e-6 where rounding allows no better.
-
-    Attributes:
-        report: The ``residual`` and ``iterations`` of the latest solve, be it in a backward pass; None before.
-    """
+class Method:
+    """What exact and approximate solvers share: a tolerance, and a report of the latest solve."""
 
     def __init__(self, tolerance: float | None = None) -> None:
         self.tolerance = None if tolerance is None else check_positive(tolerance, "tolerance")
@@ -68,14 +60,27 @@ class Solver:
             return self.tolerance, self.tolerance
         return (1e-10, 1e-6) if dtype == torch.float64 else (1e-4, 1e-4)
 
-    def method(self, matrix: Matrix, columns: int) -> "Solver":
+    def __repr__(self) -> str:
+        shown = {name: value for name, value in vars(self).items() if name != "report" and name[0] != "_"}
+        settings = [f"{name}={getattr(value, 'shape', value)}" for name, value in shown.items()]
+        return f"{type(self).__name__}({', '.join(settings)})"
+
+
+class Solver(Method):
+    """An exact method for ``(K + shift I) x = b``. Whatever the method, its true residual is checked.
+
+    Args:
+        tolerance: The largest ``|b - A x| / |b|`` accepted in any column. The default is 1e-4 for float32
+            input. For float64 it aims at 1e-10, and accepts 1e-6 where rounding allows no better.
+
+    Attributes:
+        report: The ``residual`` and ``iterations`` of the latest solve, be it in a backward pass; None before.
+    """
+
+    def choose(self, matrix: Matrix, columns: int) -> "Solver":
         """The solver that does the work for so many right-hand sides."""
         return self
 
     def prepare(self, matrix: Matrix, shift: float) -> Attempt | None:
         """Factorises in the matrix's dtype, or returns None if the system is singular in that dtype."""
         raise NotImplementedError
-
-    def __repr__(self) -> str:
-        settings = [f"{name}={value}" for name, value in vars(self).items() if name != "report" and name[0] != "_"]
-        return f"{type(self).__name__}({', '.join(settings)})"

@@ -43,28 +43,38 @@ class ConjugateGradient(Solver):
         precondition = nystrom_preconditioner(matrix, shift, self.rank)
         if precondition is None:
             return None
-        return partial(self._iterate, lambda vectors: (matrix @ vectors).add_(vectors, alpha=shift), precondition)
 
-    def _iterate(
-        self, multiply: Callable[[Tensor], Tensor], precondition: Callable[[Tensor], Tensor], right: Tensor, goal: float
-    ) -> tuple[Tensor, int]:
-        scale = right.abs().amax(0).clamp_min(torch.finfo(right.dtype).tiny)  # keeps the squares in range
-        residual = right / scale
-        target = residual.square().sum(0) * (_MARGIN * goal) ** 2
-        solution, direction, previous = torch.zeros_like(right), torch.zeros_like(right), torch.ones_like(scale)
-        steps = tqdm(count(), desc="Conjugate gradients") if self.progress else count()
-        for iteration in steps:
-            if iteration == self.max_iterations or not (residual.square().sum(0) > target).any():
-                break
-            preconditioned = precondition(residual)
-            energy = (residual * preconditioned).sum(0)
-            direction = preconditioned.addcmul_(direction, _ratio(energy, previous))
-            image = multiply(direction)
-            length = _ratio(energy, (direction * image).sum(0))
-            solution.addcmul_(direction, length)
-            residual.addcmul_(image, length, value=-1)
-            previous = energy
-        return solution * scale, iteration
+        def multiply(vectors: Tensor) -> Tensor:
+            return (matrix @ vectors).add_(vectors, alpha=shift)
+
+        return partial(iterate, multiply, precondition, self.max_iterations, self.progress)
+
+
+def iterate(
+    multiply: Callable[[Tensor], Tensor],
+    precondition: Callable[[Tensor], Tensor],
+    max_iterations: int,
+    progress: bool,
+    right: Tensor,
+    goal: float,
+) -> tuple[Tensor, int]:
+    """The iteration itself, from 0 until the recurrence's relative residual meets the goal in every column."""
+    scale = right.abs().amax(0).clamp_min(torch.finfo(right.dtype).tiny)  # keeps the squares in range
+    residual = right / scale
+    target = residual.square().sum(0) * (_MARGIN * goal) ** 2
+    solution, direction, previous = torch.zeros_like(right), torch.zeros_like(right), torch.ones_like(scale)
+    for iteration in tqdm(count(), desc="Conjugate gradients") if progress else count():
+        if iteration == max_iterations or not (residual.square().sum(0) > target).any():
+            break
+        preconditioned = precondition(residual)
+        energy = (residual * preconditioned).sum(0)
+        direction = preconditioned.addcmul(direction, _ratio(energy, previous))
+        image = multiply(direction)
+        length = _ratio(energy, (direction * image).sum(0))
+        solution.addcmul_(direction, length)
+        residual.addcmul_(image, length, value=-1)
+        previous = energy
+    return solution * scale, iteration
 
 
 def _ratio(numerator: Tensor, denominator: Tensor) -> Tensor:

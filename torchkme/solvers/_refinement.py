@@ -57,7 +57,7 @@ class Refinement:
         return solution
 
     def _attempt(self, columns: int) -> Attempt | None:
-        method = self.solver.method(self.matrix, columns)
+        method = self.solver.choose(self.matrix, columns)
         if self.prepared is None or self.prepared[:2] != (method, self.precision):
             self.prepared = None  # frees the last factorisation first
             matrix = self.matrix if self.precision == self.matrix.dtype else self.matrix.double()

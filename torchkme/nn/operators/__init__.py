@@ -1,3 +1,6 @@
-"""Operator layers."""
+"""Layers that learn from data by one regularised solve."""
 
-__all__: list[str] = []
+from torchkme.nn.operators._conditional import ConditionalMeanEmbedding
+from torchkme.nn.operators._ridge import KernelRidge
+
+__all__ = ["ConditionalMeanEmbedding", "KernelRidge"]

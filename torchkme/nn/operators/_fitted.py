@@ -1,0 +1,181 @@
+"""The state that an operator layer keeps from ``fit``, or builds afresh from a ``context``."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Generic, TypeVar, get_type_hints
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+
+from torchkme._inputs import ArrayLike, as_paired, as_tensor, check_finite
+from torchkme.features._shared import frozen
+from torchkme.kernels import Kernel
+from torchkme.kernels._default import kernel_or_default
+from torchkme.solvers import Automatic, Solver
+
+_Value = TypeVar("_Value")
+
+
+@contextmanager
+def reusable() -> Iterator[None]:
+    """For tensors that outlive a call: a later one may train, which those made in inference mode forbid."""
+    differentiable = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.set_grad_enabled(differentiable):
+        yield
+
+
+def differentiating() -> bool:
+    """Whether derivatives may be asked for. Forward mode goes on under ``no_grad``."""
+    return torch.is_grad_enabled() or forward_ad._current_level >= 0
+
+
+class State(nn.Module):
+    """What a layer learnt from its data. A subclass annotates its parts, which are all that is saved.
+
+    A part is a ``Tensor``, a ``Tensor | None``, or a resolved ``Kernel`` named as the layer's own is.
+    """
+
+    def __init__(self, **parts: Tensor | Kernel | None) -> None:
+        super().__init__()
+        self._cache: dict[str, Any] = {}
+        for name, part in parts.items():
+            if isinstance(part, Kernel):
+                self.add_module(name, part)
+            else:
+                self.register_buffer(name, part)
+
+    def cached(self, name: str, build: Callable[[], _Value]) -> _Value:
+        """What follows from the parts but is not saved, such as a factorisation. A move or a copy drops it."""
+        if name not in self._cache:
+            with reusable():
+                self._cache[name] = build()
+        value: _Value = self._cache[name]
+        return value
+
+    def train(self, mode: bool = True) -> "State":
+        return super().train(False)  # a network in a kernel must go on giving the features that were fitted
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        self._cache = {}
+        return super()._apply(*args, **kwargs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_cache": {}}
+
+
+_State = TypeVar("_State", bound=State)
+_Self = TypeVar("_Self", bound="FittedModule[Any]")
+
+
+class FittedModule(nn.Module, Generic[_State]):
+    """A layer that learns from data by a solve.
+
+    ``fit`` stores a detached copy of what it learnt, kernels included, so gradients then reach the queries only.
+    A call with ``context=`` solves afresh, stores nothing, and is differentiable in everything. The stored state
+    follows ``.to()`` and loads into a fresh module; a fit that fails leaves the earlier state in place.
+
+    A subclass sets ``state_type``, defines ``_solve``, and begins each query with ``self._state(context)``.
+
+    Attributes:
+        fitted: The stored state, or None.
+    """
+
+    state_type: type[_State]
+    data_names = ("x", "y")
+    fitted: _State | None
+    _anchor: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.fitted = None
+        self.register_buffer("_anchor", torch.empty(0), persistent=False)  # remembers .to() until there is a state
+
+    def _parse(self, *data: Any) -> dict[str, Tensor]:
+        """The arguments of ``fit``, or a context, as named tensors. By default a sample and its paired values."""
+        if len(data) != 2:
+            raise ValueError(f"context must be the pair ({', '.join(self.data_names)}), got {len(data)} item(s).")
+        values = as_tensor(data[1])
+        return dict(zip(self.data_names, (as_paired(data[0], values, self.data_names)[0], values), strict=True))
+
+    def _solve(self, *args: Any, **kwargs: Any) -> _State:
+        """The state for what ``_parse`` returned, given by keyword. It must be differentiable and store nothing."""
+        raise NotImplementedError
+
+    def _fit(self: _Self, *data: Any) -> _Self:
+        with self._fitting():
+            tensors = self._parse(*data)
+            check_finite(**tensors)
+            self.fitted = frozen(self._solve(**tensors))
+        return self
+
+    @contextmanager
+    def _fitting(self) -> Iterator[None]:
+        """No gradients, and networks in the mode in which queries will find them."""
+        modes = {module: module.training for module in self.modules()}
+        try:
+            self.eval()
+            with reusable(), torch.no_grad():
+                yield
+        finally:
+            for module, mode in modes.items():
+                module.training = mode
+
+    def _state(self, context: Sequence[ArrayLike] | None = None) -> _State:
+        if context is not None:
+            if not isinstance(context, tuple | list):
+                raise TypeError(f"context must be a tuple of what fit takes, got {type(context).__name__}.")
+            return self._solve(**self._parse(*context))
+        if self.fitted is None:
+            raise RuntimeError(f"This {type(self).__name__} has no data yet. Call fit first, or pass context=.")
+        return self.fitted
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        # The shapes depend on the data, so the saved tensors have nowhere to land yet.
+        if any(key.startswith(prefix + "fitted.") for key in state_dict):
+            parts: dict[str, Any] = {}
+            for name, kind in get_type_hints(self.state_type).items():
+                saved = state_dict.get(f"{prefix}fitted.{name}")
+                if kind is Kernel:
+                    parts[name] = frozen(getattr(self, name))
+                elif saved is not None:
+                    parts[name] = torch.empty_like(saved, device=None if self._anchor.is_cpu else self._anchor.device)
+                elif kind in (Tensor, Tensor | None):
+                    parts[name] = torch.empty(0) if kind is Tensor else None  # torch reports the missing key
+            self.fitted = self.state_type(**parts)
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+def solvable(kernel: Kernel | None, name: str = "kernel") -> Kernel:
+    """The layer's own kernel, which a solve will need to be positive definite."""
+    kernel = kernel_or_default(kernel, name, own=True)
+    if not kernel.is_positive_definite:
+        raise ValueError(f"{name} must be positive definite for a solve, as Gaussian() is; got {kernel}.")
+    return kernel
+
+
+def resolved(kernel: Kernel, sample: Tensor) -> Kernel:
+    """``kernel.resolve(sample)``, without a copy where there is no median."""
+    return kernel if kernel.is_resolved else kernel.resolve(sample)
+
+
+def exact_solver(solver: Solver | None) -> Solver:
+    if not isinstance(solver, Solver | None):
+        raise TypeError(f"solver must be Automatic(), Cholesky() or ConjugateGradient() here, got {solver!r}.")
+    return solver or Automatic()
+
+
+def check_ridge(value: Any, name: str = "ridge") -> Tensor | float:
+    """A number, or a scalar tensor that keeps its place in the graph."""
+    if isinstance(value, str) or as_tensor(value).numel() != 1:
+        raise ValueError(f"{name} must be a single number, got {value!r}.")
+    traced = isinstance(value, Tensor) and torch._C._are_functorch_transforms_active()
+    if not traced and not 0 <= value < math.inf:
+        raise ValueError(f"{name} must be finite and not negative, got {value}.")
+    return value if isinstance(value, Tensor) else float(value)
+
+
+def as_scalar(value: Tensor | float) -> Tensor:
+    """A number stays on the host with all its digits."""
+    return value.reshape(()) if isinstance(value, Tensor) else torch.tensor(value, dtype=torch.float64, device="cpu")

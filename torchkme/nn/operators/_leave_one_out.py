@@ -1,0 +1,76 @@
+"""Chooses the ridge and the input bandwidth by the closed form of the leave-one-out error.
+
+With ``A = (K + shift I)^-1``, leaving row i out gives it the error ``(A y)_i / A_ii``. An intercept turns A into
+``A - A 1 1'A / 1'A 1``. If ``K = G G'`` with orthogonal columns of squared norms e, then
+``shift A = I - G diag(1 / (e + shift)) G'``, so one decomposition serves every ridge.
+"""
+
+import torch
+from torch import Tensor
+
+from torchkme._inputs import check_finite
+from torchkme.features import pivoted_cholesky
+from torchkme.features._nystrom import widened
+from torchkme.gram import LazyGram, spread_rows
+from torchkme.kernels import Kernel, RadialKernel
+
+ROWS = 1000  # the decompositions take cubic time
+_STRETCHES = (1.0, 0.5, 0.25, 2.0)  # of the median; a tie goes to the first
+_RIDGES = [10 ** (step / 2 - 6) for step in range(13)]  # times the mean of k(x, x)
+_NEGLIGIBLE = 1e-3 * _RIDGES[0]  # an entry of K that no ridge would notice
+_OUTPUT_RANK = 128
+
+
+def choose(kernel: Kernel, x: Tensor, y: Tensor, center: bool, kernel_y: Kernel | None = None) -> tuple[Kernel, float]:
+    """The resolved kernel and the ridge with the least error in the (n, c) targets, or in their features."""
+    check_finite(x=x, y=y)
+    n, candidates = len(x), [kernel] if kernel.is_resolved else [stretched(kernel, x, by) for by in _STRETCHES]
+    with torch.no_grad():
+        rows = spread_rows(min(n, ROWS), n, x.device)
+        x, y = x.detach()[rows], y.detach()[rows]
+        if kernel_y is not None:
+            outputs = kernel_y(y).detach()
+            y = pivoted_cholesky(outputs, _OUTPUT_RANK, _NEGLIGIBLE * float(outputs.diagonal().mean())).factor
+        grams = [widened(candidate(x).detach()) for candidate in candidates]
+        size = float(grams[0].diagonal().mean()) or 1.0
+        shifts = torch.tensor(_RIDGES, dtype=grams[0].dtype, device=x.device) * (size * len(x))
+        scores = torch.stack([errors(gram, y, shifts, center, _NEGLIGIBLE * size) for gram in grams])
+        best, step = divmod(int(scores.nan_to_num(torch.inf).argmin()), len(_RIDGES))
+    # The shift is a ratio of noise to signal, so it is what carries over from a subsample.
+    return candidates[best], size * max(_RIDGES[step] * len(x) / n, _RIDGES[0])
+
+
+def stretched(kernel: Kernel, x: Tensor, stretch: Tensor | float) -> Kernel:
+    """``kernel.resolve(x)``, with each median times ``stretch``."""
+    result, parts = kernel.resolve(x), dict(kernel.named_modules(remove_duplicate=False))
+    for name, part in result.named_modules():
+        if isinstance(part, RadialKernel) and part.base_bandwidth is not None and not parts[name].is_resolved:
+            part.base_bandwidth = part.base_bandwidth * stretch
+    return result
+
+
+def errors(gram: LazyGram, y: Tensor, shifts: Tensor, center: bool, negligible: float = 0.0) -> Tensor:
+    """The mean squared leave-one-out error for each shift."""
+    basis, eigenvalues = _orthogonal_factor(gram, negligible)
+    y = y.to(basis.dtype)
+    columns = torch.nn.functional.pad(y - y.mean(0) * center, (0, 1), value=1)
+    gains = 1 / (eigenvalues[:, None] + shifts)  # (rank, shifts)
+    diagonal = 1 - basis.square() @ gains  # (n, shifts)
+    shrunk = gains[:, :, None] * (basis.mT @ columns)[:, None]
+    residuals = columns[:, None] - torch.tensordot(basis, shrunk, 1)  # (n, shifts, c + 1)
+    residuals, of_ones = residuals[..., :-1], residuals[..., -1:]
+    if center:
+        shares = of_ones / of_ones.sum(0)
+        residuals, diagonal = residuals - shares * residuals.sum(0), diagonal - (shares * of_ones)[..., 0]
+    return (residuals.square().sum(-1) / diagonal.square()).mean(0)
+
+
+def _orthogonal_factor(gram: LazyGram, negligible: float) -> tuple[Tensor, Tensor]:
+    """G and e. In few dimensions a smooth kernel has a low rank, which spares most of the work."""
+    factor, _, remainder = pivoted_cholesky(gram, gram.shape[0] // 4 + 1, negligible)
+    if remainder.max() <= negligible:
+        eigenvalues, rotation = torch.linalg.eigh(factor.mT @ factor)
+        return factor @ rotation, eigenvalues
+    eigenvalues, eigenvectors = torch.linalg.eigh(gram.to_dense())
+    eigenvalues = eigenvalues.clamp_min(0)
+    return eigenvectors * eigenvalues.sqrt(), eigenvalues

@@ -1,0 +1,136 @@
+"""Kernel ridge regression."""
+
+from collections.abc import Iterable, Sequence
+from typing import Literal, TypeVar
+
+from torch import Tensor
+
+from torchkme._inputs import ArrayLike
+from torchkme.embedding import Embedding
+from torchkme.features._shared import check_resolved, frozen
+from torchkme.kernels import Kernel
+from torchkme.nn.operators import _leave_one_out
+from torchkme.nn.operators._fitted import (
+    FittedModule,
+    State,
+    as_scalar,
+    check_ridge,
+    differentiating,
+    exact_solver,
+    resolved,
+    solvable,
+)
+from torchkme.nn.operators._landmarks import LandmarkRegression, fit_chunks
+from torchkme.nn.operators._regression import ExactRegression, FunctionState
+from torchkme.solvers import Nystrom, Solver
+
+_State = TypeVar("_State", bound=State)
+
+
+class RidgeLayer(FittedModule[_State]):
+    """The settings of a ridge regression, whatever its targets."""
+
+    def __init__(self, ridge: Tensor | float | Literal["loo"], center: bool, solver: Solver | Nystrom | None) -> None:
+        super().__init__()
+        self.ridge = ridge if isinstance(ridge, str) and ridge == "loo" else check_ridge(ridge)
+        self.center = center
+        self.solver = solver if isinstance(solver, Nystrom) else exact_solver(solver)
+
+    def _choose(self, kernel: Kernel, x: Tensor, y: Tensor, kernel_y: Kernel | None = None) -> tuple[Kernel, Tensor]:
+        if not isinstance(self.ridge, str):
+            return resolved(kernel, x), as_scalar(self.ridge)
+        kernel, ridge = _leave_one_out.choose(kernel, x, y, self.center, kernel_y)
+        return kernel, as_scalar(ridge)
+
+    def _regression(
+        self, kernel: Kernel, x: Tensor, ridge: Tensor, center: bool, landmarks: Tensor | None
+    ) -> ExactRegression | LandmarkRegression:
+        if landmarks is None:
+            solver = exact_solver(None) if isinstance(self.solver, Nystrom) else self.solver
+            return ExactRegression(kernel, x, len(x) * ridge, center, solver)
+        approximation = self.solver if isinstance(self.solver, Nystrom) else Nystrom()
+        return LandmarkRegression(kernel, x, landmarks, ridge, center, approximation)
+
+    def _landmarks(self, x: Tensor) -> Tensor | None:
+        return self.solver.landmarks_for(x) if isinstance(self.solver, Nystrom) else None
+
+    def extra_repr(self) -> str:
+        ridge = self.ridge.item() if isinstance(self.ridge, Tensor) else self.ridge
+        return f"ridge={ridge!r}, center={self.center}, solver={self.solver}"
+
+
+class RidgeState(FunctionState):
+    ridge: Tensor
+
+
+class KernelRidge(RidgeLayer[RidgeState]):
+    """The function that minimises ``mean((y - f(x))^2) + ridge |f|^2``, from the system ``K + n ridge I``.
+
+    Args:
+        kernel: A positive definite kernel; by default a Gaussian with the median bandwidth.
+        ridge: A number, a scalar tensor or parameter, which gets gradients, or ``"loo"``. That takes the ridge
+            with the least leave-one-out error on up to 1,000 rows, and tunes a bandwidth too if it is a median.
+        center: Fits an intercept, without penalty. False gives the textbook form, which is scikit-learn's.
+        solver: One of :mod:`torchkme.solvers`. The default is exact; ``Nystrom`` serves millions of rows.
+
+    Attributes:
+        fitted: After a fit, its ``kernel``, ``ridge``, ``points``, ``coefficients`` and ``intercept``.
+
+    Shape:
+        x is (n, d), y is (n,) or (n, e), and x_new is (q, d). The result is (q,) or (q, e).
+
+    Example:
+        >>> x = torch.randn(500, 2)
+        >>> KernelRidge().fit(x, x[:, 0].sin())(torch.randn(7, 2)).shape
+        torch.Size([7])
+    """
+
+    state_type = RidgeState
+
+    def __init__(
+        self,
+        kernel: Kernel | None = None,
+        *,
+        ridge: Tensor | float | Literal["loo"] = "loo",
+        center: bool = True,
+        solver: Solver | Nystrom | None = None,
+    ) -> None:
+        super().__init__(ridge, center, solver)
+        self.kernel = solvable(kernel)
+
+    def fit(self, x: ArrayLike, y: ArrayLike) -> "KernelRidge":
+        """Solves and stores the result, detached. To train through the solve, use ``context=``."""
+        return self._fit(x, y)
+
+    def fit_stream(self, chunks: Iterable[Sequence[ArrayLike]]) -> "KernelRidge":
+        """Fits in one pass over ``(x, y)`` chunks, such as a ``DataLoader``'s, and keeps none of them.
+
+        Nothing may depend on the chunking, so it needs a fixed bandwidth and ridge, and ``Nystrom(points)``.
+        """
+        solver, kernel = self.solver, check_resolved(self.kernel)
+        if isinstance(self.ridge, str) or not (isinstance(solver, Nystrom) and isinstance(solver.landmarks, Tensor)):
+            raise ValueError(
+                "fit_stream needs a number for ridge, and solver=Nystrom(points) with points from all over the data; "
+                f"got ridge={self.ridge!r} and solver={solver}."
+            )
+        with self._fitting():
+            ridge = as_scalar(self.ridge)
+            self.fitted = frozen(RidgeState.of(*fit_chunks(kernel, chunks, ridge, self.center, solver), ridge=ridge))
+        return self
+
+    def forward(self, x_new: ArrayLike, context: tuple[ArrayLike, ArrayLike] | None = None) -> Tensor:
+        """The predictions, from the stored fit or from a fresh one on ``context=(x, y)``."""
+        predictions: Tensor = self._state(context)(x_new)
+        return predictions
+
+    def function(self, context: tuple[ArrayLike, ArrayLike] | None = None) -> Embedding:
+        """The fit less its intercept, as an RKHS function; a batch of them for several outputs."""
+        return self._state(context).embedding()
+
+    def _solve(self, x: Tensor, y: Tensor) -> RidgeState:
+        targets = y.reshape(len(y), -1)
+        kernel, ridge = self._choose(self.kernel, x, targets)
+        regression = self._regression(kernel, x, ridge, self.center, self._landmarks(x))
+        if isinstance(regression, LandmarkRegression) and not differentiating():
+            return RidgeState.of(regression.fit(targets, once=True), y.shape[1:], ridge=ridge)
+        return RidgeState.of(regression.fit(targets), y.shape[1:], ridge=ridge)
