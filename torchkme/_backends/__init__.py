@@ -9,11 +9,12 @@ from importlib import import_module
 
 import torch
 
+from torchkme._backends.terms import Plan
 from torchkme._backends.tiled import TiledBackend
 
 # Each module has a `load(device)` that returns its backend, or raises with the reason why it cannot.
 _OPTIONAL = ("cpu", "triton", "keops")
-_FASTEST = {"cpu": "cpu", "cuda": "triton"}
+_AUTOMATIC = {"auto": {"cpu": "cpu", "cuda": "triton"}, "auto-formula": {"cpu": "keops", "cuda": "keops"}}
 
 
 class _Choice(threading.local):
@@ -29,8 +30,8 @@ def use_backend(name: str) -> Iterator[None]:
     """Runs the enclosed reductions of this thread, and their backward passes, on one backend.
 
     Args:
-        name: ``"auto"`` (the default: the fastest for the device), ``"cpu"``, ``"triton"``, ``"keops"`` or
-            ``"torch"``. A backend asked for by name runs or raises.
+        name: ``"auto"`` (the default: the fastest for the device, and KeOps for a ``Formula``), ``"cpu"``,
+            ``"triton"``, ``"keops"`` or ``"torch"``. A backend asked for by name runs or raises.
     """
     names = ("auto", "torch", *_OPTIONAL)
     if name not in names:
@@ -42,13 +43,17 @@ def use_backend(name: str) -> Iterator[None]:
         choice.name = previous
 
 
+def backend_for(plan: Plan, name: str, device: torch.device) -> TiledBackend:
+    return get_backend("auto-formula" if plan.has_formula and name == "auto" else name, device)
+
+
 @cache
 def get_backend(name: str, device: torch.device) -> TiledBackend:
     if name == "torch":
         return TiledBackend()
-    if name == "auto":
+    if name in _AUTOMATIC:
         try:
-            return get_backend(_FASTEST.get(device.type, "torch"), device)
+            return get_backend(_AUTOMATIC[name].get(device.type, "torch"), device)
         except RuntimeError as error:
             warnings.warn(f"{error} Using the slower tiled backend.", RuntimeWarning, stacklevel=2)
             return TiledBackend()

@@ -21,6 +21,7 @@ except ImportError as error:
     raise ImportError("its C++ core was not built; reinstall torchkme with GCC or Clang present") from error
 
 INSTRUCTION_SETS: tuple[str, ...] = ("DEFAULT", "AVX2", "AVX512")
+_CORE_ARGUMENTS = frozenset(("distance", "cross", "dot"))
 
 
 class CpuBackend(TiledBackend):
@@ -34,7 +35,7 @@ class CpuBackend(TiledBackend):
         return f"available, {self.instruction_set} instructions"
 
     def product(self, plan: Plan, operands: Sequence[Tensor], vectors: Tensor, dtype: torch.dtype) -> Tensor:
-        if "matrix" in plan.arguments:
+        if not plan.arguments <= _CORE_ARGUMENTS:
             return super().product(plan, operands, vectors, dtype)
         n, _ = plan.matrix_shape(operands)
         result = vectors.new_empty((*vectors.shape[:-2], n, vectors.shape[-1]), dtype=dtype)
@@ -42,7 +43,7 @@ class CpuBackend(TiledBackend):
         return result
 
     def form(self, plan: Plan, operands: Sequence[Tensor], wanted: Sequence[int], dtype: torch.dtype) -> list[Tensor]:
-        if "matrix" in plan.arguments:
+        if not plan.arguments <= _CORE_ARGUMENTS:
             return super().form(plan, operands, wanted, dtype)
         batch = plan.batch_shape(operands)
         results = [operands[0].new_empty(batch, dtype=dtype)]
@@ -52,7 +53,7 @@ class CpuBackend(TiledBackend):
         return results
 
     def dense(self, plan: Plan, operands: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
-        if "matrix" in plan.arguments:
+        if not plan.arguments <= _CORE_ARGUMENTS:
             return super().dense(plan, operands, dtype)
         batch = plan.batch_shape(operands)
         result = operands[0].new_empty((*batch, *plan.matrix_shape(operands)), dtype=dtype)

@@ -25,10 +25,14 @@ class Factor(NamedTuple):
     - ``cross``: ``sum_k metric_k (x_ik - y_jk) (u_ik - v_jk)``, the derivative of a distance
     - ``dot``: ``x_i . y_j``
     - ``matrix``: ``x_ij``, for an explicit (n, m) matrix
+    - ``formula``: the expression in ``profile`` (see formulas/) of ``x_i``, ``y_j`` and the parameters in ``metric``
+
+    A formula has no f. Each ``direction`` that follows it is no factor of its own, but differentiates the formula
+    along the tangents in its ``x``, ``y`` and ``metric``, any of which may be absent.
     """
 
-    argument: Literal["distance", "cross", "dot", "matrix"]
-    profile: str  # an encoded Profile
+    argument: Literal["distance", "cross", "dot", "matrix", "formula", "direction"]
+    profile: str  # an encoded Profile or formula
     x: Operand  # (n, d)
     y: Operand = None  # (m, d)
     metric: Operand = None  # () or (d,); absent means 1
@@ -49,13 +53,22 @@ class Factor(NamedTuple):
     def map_only(self, change: Callable[[Operand], Operand], roles: Sequence[str]) -> dict[str, Operand]:
         return {role: change(getattr(self, role)) for role in roles if getattr(self, role) is not None}
 
+    def roles(self) -> list[tuple[str, Operand]]:
+        """The operands that are present, with the names of their fields."""
+        return [item for item in zip(self._fields[2:], self[2:], strict=True) if item[1] is not None]
+
     def transposed(self) -> "Factor":
         argument, profile, x, y, metric, u, v, x_offset, y_offset = self
+        if argument == "formula":
+            profile = _REVERSED[profile[0]] + profile[1:]
         return Factor(argument, profile, y, x, metric, v, u, y_offset, x_offset)
 
 
 X_SIDE = ("x", "u", "x_offset")
 Y_SIDE = ("y", "v", "y_offset")
+# The first character of a formula's profile: whether its expression takes (x, y) or (y, x), unless that is all one.
+FORWARD, BACKWARD, SYMMETRIC = ">", "<", "="
+_REVERSED = {FORWARD: BACKWARD, BACKWARD: FORWARD, SYMMETRIC: SYMMETRIC}
 _MIRRORED: dict[Pairs, Pairs] = {"all": "all", "distinct": "distinct", "upper": "lower", "lower": "upper"}
 
 
@@ -147,6 +160,7 @@ class Plan:
         self.terms = terms
         factors = [factor for term in terms for factor in term.factors]
         self.arguments = frozenset(factor.argument for factor in factors)
+        self.has_formula = "formula" in self.arguments
         self.has_centring = any(term.centred for term in terms)
         sides = {getattr(factor, role) for factor in factors for role in X_SIDE + Y_SIDE}
         self.data_slots = sorted(sides - {None})  # all but metrics and gains

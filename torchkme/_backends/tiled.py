@@ -8,9 +8,10 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-from torchkme._backends import profiles
+from torchkme._backends.formulas.factors import grouped, profile_of
 from torchkme._backends.terms import X_SIDE, Y_SIDE, Factor, Plan, Term, term_shape
 from torchkme._backends.tiled_arguments import argument_tile
+from torchkme._backends.tiled_formulas import FormulaTile
 from torchkme._backends.tiled_profiles import evaluate
 from torchkme._inputs import widest_dtype, working_dtype
 
@@ -21,7 +22,7 @@ _DEVICE_TILE_EDGE = 1536
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
 
-def _without_autocast(method: _Method) -> _Method:
+def without_autocast(method: _Method) -> _Method:
     @wraps(method)
     def call(*args: Any) -> Any:
         with torch._C._DisableAutocast():
@@ -39,7 +40,7 @@ class TiledBackend:
     def describe(self) -> str:
         return "available"
 
-    @_without_autocast
+    @without_autocast
     def product(self, plan: Plan, operands: Sequence[Tensor], vectors: Tensor, dtype: torch.dtype) -> Tensor:
         """The sum of the terms times ``vectors``: (m, c) to (n, c)."""
         n, _ = plan.matrix_shape(operands)
@@ -52,7 +53,7 @@ class TiledBackend:
                 totals[..., tile.columns, :] += values.mT @ vectors[..., tile.rows, :].to(dtype)
         return totals.to(dtype)
 
-    @_without_autocast
+    @without_autocast
     def form(self, plan: Plan, operands: Sequence[Tensor], wanted: Sequence[int], dtype: torch.dtype) -> list[Tensor]:
         """The sum of all entries of all terms, then its gradient in each ``wanted`` slot.
 
@@ -67,7 +68,7 @@ class TiledBackend:
             tile.add_gradients(gradients, copies)
         return [total.to(dtype), *[gradients[slot].to(dtype) for slot in wanted]]
 
-    @_without_autocast
+    @without_autocast
     def dense(self, plan: Plan, operands: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
         """The sum of the terms as an explicit (n, m) matrix."""
         matrix = operands[0].new_zeros((*plan.batch_shape(operands), *plan.matrix_shape(operands)), dtype=dtype)
@@ -83,7 +84,7 @@ class TiledBackend:
         rank = ((values > 0).sum(-1, keepdim=True) // 2).clamp_(max=values.shape[-1] - 1)
         return values.sort(descending=True).values.gather(-1, rank)[..., 0]
 
-    @_without_autocast
+    @without_autocast
     def fourier_sums(self, points: Tensor, origin: Tensor, frequencies: Tensor) -> Tensor:
         """``sum_i cos(t.(x_i - origin))`` and the same with sin, for each frequency t.
 
@@ -120,22 +121,24 @@ class _Tile:
         self.mirrored = mirrored  # stands for its transpose too
         self.scale = term.scale(*term_shape(term, operands))
         self.gain = 1.0 if term.gain is None else operands[term.gain].to(dtype)[..., None, None]
+        self.groups = grouped(term.factors)
         self.arguments, self.values = [], []
-        for slots in term.factors:
-            parts: dict[str, Any] = {role: operands[slot][where].to(dtype) for role, slot, where in self._parts(slots)}
-            factor = slots._replace(**parts)
-            argument = argument_tile(factor)
-            value = evaluate(profiles.decode(factor.profile), argument.q)
+        for group in self.groups:
+            parts = {(role, slot): operands[slot][where].to(dtype) for role, slot, where in self._parts(group)}
+            own: dict[str, Any] = {role: parts[role, slot] for role, slot in group[0].roles()}
+            factor = group[0]._replace(**own)
+            argument = FormulaTile(group, operands, parts) if factor.argument == "formula" else argument_tile(factor)
+            value = evaluate(profile_of(factor), argument.q)
             if factor.x_offset is not None:
                 value.sub_(factor.x_offset).sub_(factor.y_offset.mT)
             self.arguments.append(argument)
             self.values.append(value)
 
-    def _parts(self, factor: Factor) -> Iterator[tuple[str, int, Any]]:
-        """Each role of the factor, its slot, and the index of this tile's part of that operand."""
-        across = self.columns if factor.argument == "matrix" else slice(None)
-        for role, slot in zip(Factor._fields[2:], factor[2:], strict=True):
-            if slot is not None:
+    def _parts(self, group: Sequence[Factor]) -> Iterator[tuple[str, int, Any]]:
+        """Each role in the group, its slot, and the index of this tile's part of that operand."""
+        across = self.columns if group[0].argument == "matrix" else slice(None)
+        for factor in group:
+            for role, slot in factor.roles():
                 where = (..., self.rows, across) if role in X_SIDE else (..., self.columns, slice(None))
                 yield role, slot, where if role in X_SIDE + Y_SIDE else ...
 
@@ -156,22 +159,25 @@ class _Tile:
     def add_gradients(self, gradients: dict[int, Tensor], copies: int) -> None:
         if self.term.gain in gradients:
             gradients[self.term.gain] += copies * self.scale * self._masked_product(self.values).sum((-2, -1))
-        for index, factor in enumerate(self.term.factors):
+        for index, group in enumerate(self.groups):
             others, argument, weights = (
                 self.values[:index] + self.values[index + 1 :],
                 self.arguments[index],
                 None,
             )
-            for role, slot, where in self._parts(factor):
+            for role, slot, where in self._parts(group):
                 if slot not in gradients:
                     continue
                 if role in ("x_offset", "y_offset"):
                     gradient = -self.weighted(others).sum(-1 if role == "x_offset" else -2)[..., None]
                 else:
                     if weights is None:
-                        slope = evaluate(profiles.decode(factor.profile).derivative(), argument.q)
+                        slope = evaluate(profile_of(group[0]).derivative(), argument.q)
                         weights = self.weighted([slope, *others])
-                    gradient = argument.pull(role, weights)
+                    if isinstance(argument, FormulaTile):
+                        gradient = argument.pull(role, slot, weights)
+                    else:
+                        gradient = argument.pull(role, weights)
                 gradients[slot][where].add_(gradient, alpha=copies)
 
 
@@ -179,10 +185,16 @@ def _tile_edge(like: Tensor) -> int:
     return _CPU_TILE_EDGE if like.is_cpu else _DEVICE_TILE_EDGE
 
 
+def _numbers_per_pair(term: Term, operands: Sequence[Tensor]) -> int:
+    """Each step of a formula may hold a number per feature or parameter, and it has many steps."""
+    slots = [slot for factor in term.factors if factor.argument == "formula" for _, slot in factor.roles()]
+    return max([2 * operands[slot].shape[-1] for slot in slots], default=1)
+
+
 def _tiles(plan: Plan, operands: Sequence[Tensor], dtype: torch.dtype) -> Iterator[_Tile]:
     batch = max(1, math.prod(plan.batch_shape(operands)))
-    edge = max(8, _tile_edge(operands[0]) // math.isqrt(batch))
     for term in plan.terms:
+        edge = max(8, _tile_edge(operands[0]) // math.isqrt(batch * _numbers_per_pair(term, operands)))
         n, m = term_shape(term, operands)
         symmetric = term.is_symmetric()
         for i in range(0, n, edge):

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from torchkme._backends import get_backend
-from torchkme._backends.terms import Plan, Term, encode, plan_of
+from torchkme._backends import backend_for
+from torchkme._backends.terms import encode, plan_of
 from torchkme.gram._centring import with_offsets
 
 library = torch.library.Library("torchkme", "DEF")
@@ -31,7 +31,7 @@ def _all_batch_axes(batch: torch.Size, tensor: Tensor) -> Tensor:
 def _product(spec: str, backend: str, vectors: Tensor, operands: list[Tensor]) -> Tensor:
     plan, batch = plan_of(spec), vectors.shape[:-2]
     vectors, *flat = _one_batch_axis(batch, [vectors, *operands])
-    result = get_backend(backend, vectors.device).product(plan, flat, vectors, plan.dtype(flat, vectors))
+    result = backend_for(plan, backend, vectors.device).product(plan, flat, vectors, plan.dtype(flat, vectors))
     return _all_batch_axes(batch, result)
 
 
@@ -47,12 +47,13 @@ def run_form(
     plan = plan_of(spec)
     batch, dtype = plan.batch_shape(operands), plan.dtype(operands)
     flat = _one_batch_axis(batch, operands)
-    engine = get_backend(backend, flat[0].device)
     if plan.has_centring:
         ones = flat[0].new_ones((*plan.batch_shape(flat), plan.matrix_shape(flat)[1], 1), dtype=dtype)
-        terms, flat, _ = with_offsets(plan.terms, flat, lambda term: engine.product(_plan([term]), flat, ones, dtype))
-        plan = _plan(terms)
-    results = engine.form(plan, flat, wanted, dtype)
+        terms, flat, _ = with_offsets(
+            plan.terms, flat, lambda term: _product(encode([term]), backend, ones, list(flat))
+        )
+        plan = plan_of(encode(terms))
+    results = backend_for(plan, backend, flat[0].device).form(plan, flat, wanted, dtype)
     if nonnegative:  # only rounding makes it negative, so the derivatives stay as they are
         results[0].clamp_min_(0)
     return [_all_batch_axes(batch, result) for result in results] if batch else results
@@ -68,17 +69,13 @@ def _dense(spec: str, backend: str, operands: list[Tensor]) -> Tensor:
     plan = plan_of(spec)
     batch = plan.batch_shape(operands)
     flat = _one_batch_axis(batch, operands)
-    return _all_batch_axes(batch, get_backend(backend, flat[0].device).dense(plan, flat, plan.dtype(flat)))
+    return _all_batch_axes(batch, backend_for(plan, backend, flat[0].device).dense(plan, flat, plan.dtype(flat)))
 
 
 def _fake_dense(spec: str, backend: str, operands: list[Tensor]) -> Tensor:
     plan = plan_of(spec)
     shape = (*plan.batch_shape(operands), *plan.matrix_shape(operands))
     return operands[0].new_empty(shape, dtype=plan.dtype(operands))
-
-
-def _plan(terms: Sequence[Term]) -> Plan:
-    return plan_of(encode(terms))
 
 
 product_op = define(

@@ -42,7 +42,7 @@ def differentiate(
 
 
 def _differences(factor: Factor) -> list[tuple[int, int]]:
-    points = [] if factor.argument == "dot" else [(factor.x, factor.y), (factor.u, factor.v)]
+    points = [(factor.x, factor.y), (factor.u, factor.v)] if factor.argument in ("distance", "cross") else []
     return [*points, (factor.x_offset, factor.y_offset)]
 
 
@@ -53,10 +53,16 @@ def _factor_tangents(
     if {factor.x_offset, factor.y_offset} & active:
         da, db = moving[factor.x_offset], moving[factor.y_offset]
         yield 1, (Factor("dot", ZERO, da, db, x_offset=da, y_offset=db),)
+    bare = factor._replace(x_offset=None, y_offset=None)
+    if factor.argument in ("formula", "direction"):
+        # A formula gains a direction. A direction enters linearly, so its tangent takes its place.
+        direction = Factor("direction", "", *[moving[slot] if slot in active else None for slot in factor[2:5]])
+        if direction.roles():
+            yield 1, (bare, direction) if factor.argument == "formula" else (direction,)
+        return
     slope = profiles.decode(factor.profile).derivative()
     if not any(slope.weights):
         return
-    bare = factor._replace(x_offset=None, y_offset=None)
     outer = () if factor.profile == IDENTITY else (bare._replace(profile=slope.encode()),)
     for multiple, inner in _argument_tangents(bare._replace(profile=IDENTITY), moving, active):
         yield multiple, (*outer, inner)

@@ -1,0 +1,71 @@
+"""Loading and calling KeOps: quietly, one thread and one compiling process at a time, and after torch's stream."""
+
+import fcntl
+import io
+import subprocess
+import threading
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+try:
+    with redirect_stdout(io.StringIO()):  # it remarks on every CUDA library that it cannot find
+        import keopscore
+        import pykeops
+        from pykeops.torch import LazyTensor
+except (OSError, ValueError) as error:  # it makes its cache folder, and probes the compiler
+    raise ImportError(f"KeOps failed to start ({error})") from error
+
+__all__ = ["LazyTensor", "check_available", "compile_row_sums", "pykeops", "run"]
+
+_lock = threading.Lock()  # KeOps keeps the pointers of a call in an object that all threads share
+
+
+def check_available(device: torch.device) -> None:
+    if device.type == "cuda":
+        if not pykeops.config.gpu_available:
+            raise RuntimeError("KeOps found no CUDA toolkit; install one and set CUDA_PATH")
+        return
+    if device.type != "cpu":
+        raise RuntimeError("it takes CPU and CUDA tensors only")
+    # KeOps ignores a failed compilation, and later reports a missing module.
+    build = pykeops.config.pykeops_base
+    command = f"{build.get_cxx_compiler()} {build.get_cpp_flags()} {pykeops.config.python_includes} -E -x c++ -"
+    if subprocess.run(command, shell=True, input=b"#include <Python.h>", capture_output=True).returncode:
+        raise RuntimeError("KeOps needs a C++ compiler with OpenMP (install g++ or set CXX) and Python's headers")
+
+
+def compile_row_sums(lazy: Any, examples: Sequence[Tensor]) -> Any:
+    """The sum over j of a LazyTensor of symbolic variables, ready for arguments like the examples."""
+    on_gpu = examples[0].is_cuda
+    reduction = lazy.sum_reduction(axis=1)
+    # A symbolic reduction takes its options from here, when its first call tells it the dtype.
+    reduction.kwargs.update(
+        backend="GPU" if on_gpu else "CPU",
+        dtype_acc="float64",
+        sum_scheme="block_sum" if on_gpu else "direct_sum",  # most GPUs are slow to add every pair in float64
+        use_fast_math=False,
+        enable_chunks=False,  # that scheme splits the formula, and does not know of factorised parts
+    )
+    # The ranks of a job meet a new formula together, and would write the same files.
+    with Path(pykeops.get_build_folder(), "torchkme.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        run(reduction, examples)
+    return reduction
+
+
+def run(reduction: Any, arguments: Sequence[Tensor]) -> Tensor:
+    if arguments[0].is_cuda:  # KeOps launches on the default stream, and waits for the result itself
+        torch.cuda.current_stream(arguments[0].device).synchronize()
+    with _lock:
+        verbosity = pykeops.verbose, keopscore.verbose
+        pykeops.set_verbose(False)
+        try:
+            result: Tensor = reduction(*arguments)
+        finally:
+            pykeops.verbose, keopscore.verbose = verbosity
+    return result
