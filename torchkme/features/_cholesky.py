@@ -11,8 +11,8 @@ from torchkme.features._nystrom import widened
 from torchkme.features._shared import check_count
 from torchkme.gram import LazyGram
 
-_CANDIDATES = 64  # of each of the two kinds, in one round
-_WEAKEST_PIVOT = 0.05  # as a share of the largest residual; weaker ones would magnify rounding
+_CANDIDATES = 64  # in one round
+_WEAKEST_PIVOT = 0.003  # as a share of the largest residual; weaker ones would magnify rounding
 _ROUNDING = 64  # in units of eps times the largest diagonal entry
 
 
@@ -71,11 +71,13 @@ def pivoted_cholesky(gram: LazyGram, rank: int, atol: float = 0.0) -> PivotedCho
 
 
 def _candidates(residual: Tensor) -> Tensor:
-    """The rows that are worst explained, and rows spread evenly over the remainder's trace."""
-    worst = residual.topk(min(_CANDIDATES, len(residual))).indices
+    """The row that is worst explained, and rows spread evenly over the remainder's trace.
+
+    Taking only the worst rows would spend the rank on the tails, and leave several times the trace.
+    """
     totals = residual.cumsum(0)
     marks = torch.arange(0.5, _CANDIDATES, dtype=totals.dtype, device=totals.device) * (totals[-1] / _CANDIDATES)
-    return torch.cat([worst, torch.searchsorted(totals, marks)]).unique()
+    return torch.cat([residual.argmax()[None], torch.searchsorted(totals, marks)]).unique()
 
 
 def _greedy(matrix: np.ndarray, rank: int, floor: float) -> tuple[list[int], np.ndarray]:
