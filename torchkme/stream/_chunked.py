@@ -1,0 +1,179 @@
+"""Exact MMD and HSIC of samples that stay on the host or on disk, one pair of chunks at a time."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from torchkme._inputs import ArrayLike, widest_dtype
+from torchkme.features._shared import check_count
+from torchkme.gram import LazyGram
+from torchkme.gram._centring import centring_offsets
+from torchkme.kernels import Kernel
+from torchkme.kernels._default import kernel_or_default
+from torchkme.stream._centred import centrable, centred
+from torchkme.stream._rows import Rows, check_alike, resolved, spans
+
+_MOST_CPU_ROWS, _MOST_DEVICE_ROWS = 2**15, 2**18  # a pair of chunks then takes about a second or less
+
+
+@torch.no_grad()
+def chunked_mmd2(
+    x: ArrayLike,
+    y: ArrayLike,
+    kernel: Kernel | None = None,
+    *,
+    unbiased: bool = False,
+    device: torch.device | str | None = None,
+    chunk_rows: int | None = None,
+    progress: bool = False,
+    distributed: bool = False,
+    group: dist.ProcessGroup | None = None,
+) -> Tensor:
+    """The exact :func:`torchkme.mmd2` of samples larger than the device or RAM. Time is quadratic.
+
+    Args:
+        x: A tensor, array or ``numpy.memmap`` of shape (n, d), or (n,) for scalars.
+        y: The same, of shape (m, d).
+        kernel: By default a Gaussian whose bandwidth is the median distance in the pooled sample.
+        unbiased: Leaves out the pairs of a point with itself.
+        device: Where to compute; by default where the samples are. It holds a few chunks at a time.
+        chunk_rows: The rows in a chunk; by default as many as suit the device.
+        progress: Shows a progress bar.
+        distributed: Splits the work over the ranks of ``group``. Every rank passes the same whole samples, such
+            as one shared file, and gets the result.
+        group: By default torch's default process group.
+
+    Returns:
+        A float64 scalar without gradient.
+
+    Example:
+        >>> chunked_mmd2(np.load("x.npy", mmap_mode="r"), np.load("y.npy", mmap_mode="r"), device="cuda")
+    """
+    samples = Rows(x, "x", 1 + unbiased), Rows(y, "y", 1 + unbiased)
+    check_alike(*samples, axis=1)
+    sweep = _Sweep(samples, device, chunk_rows, distributed, group)
+    kernel = resolved(kernel_or_default(kernel), samples, sweep.device)
+    total = sweep.zeros(())
+    with sweep.bar(sum(map(len, samples)), 1, progress):
+        for left, right in (samples[:1] * 2, samples, samples[1:] * 2):
+            scale = (1 if left is right else -2) / (len(left) * (len(right) - (unbiased and left is right)))
+            for _, _, (rows,), (columns,) in sweep.blocks([left], [right]):
+                copies = 2 if left is right and rows is not columns else 1
+                gram = kernel(rows, columns)
+                gram = gram.off_diagonal() if unbiased and rows is columns else gram
+                total += copies * scale * gram.sum().to(total.dtype)
+    total = sweep.summed(total)
+    return total if unbiased or not kernel.is_conditionally_positive else total.clamp_min(0)
+
+
+@torch.no_grad()
+def chunked_hsic(
+    x: ArrayLike,
+    y: ArrayLike,
+    kernel_x: Kernel | None = None,
+    kernel_y: Kernel | None = None,
+    *,
+    unbiased: bool = False,
+    device: torch.device | str | None = None,
+    chunk_rows: int | None = None,
+    progress: bool = False,
+    distributed: bool = False,
+    group: dist.ProcessGroup | None = None,
+) -> Tensor:
+    """The exact :func:`torchkme.hsic` of samples larger than the device or RAM. Time is quadratic.
+
+    It keeps two numbers per row on the device. For the options, see :func:`chunked_mmd2`.
+
+    Shape:
+        x is (n, d) and y is (n, e). The result is a float64 scalar without gradient.
+
+    Example:
+        >>> chunked_hsic(np.load("x.npy", mmap_mode="r"), np.load("labels.npy"), kernel_y=Delta(), progress=True)
+    """
+    samples = Rows(x, "x", 4 if unbiased else 1), Rows(y, "y", 4 if unbiased else 1)
+    check_alike(*samples, axis=0)
+    sweep, n = _Sweep(samples, device, chunk_rows, distributed, group), len(samples[0])
+    given = kernel_or_default(kernel_x, "kernel_x"), kernel_or_default(kernel_y, "kernel_y")
+    kernels = [resolved(kernel, [sample], sweep.device) for kernel, sample in zip(given, samples, strict=True)]
+
+    def grams() -> Iterator[tuple[slice, slice, list[LazyGram]]]:
+        for i, j, rows, columns in sweep.blocks(samples, samples):
+            yield i, j, [centrable(kernel(a, b)) for kernel, a, b in zip(kernels, rows, columns, strict=True)]
+
+    with sweep.bar(n, 2, progress):
+        row_sums = sweep.zeros((2, n))
+        for i, j, pair in grams():
+            for sums, gram in zip(row_sums, pair, strict=True):
+                sums[i] += (gram.off_diagonal() if unbiased and i == j else gram).sum(1)
+                if i != j:
+                    sums[j] += gram.sum(0)
+        offsets = centring_offsets(sweep.summed(row_sums)[..., None], "distinct" if unbiased else "all")
+        total = sweep.zeros(())
+        for i, j, pair in grams():
+            sides = [(part[i],) * 2 if i == j else (part[i], part[j]) for part in offsets]
+            product = centred(pair[0], *sides[0]) * centred(pair[1], *sides[1])
+            total += 2 * product.sum() if i != j else (product.off_diagonal() if unbiased else product).sum()
+    total = sweep.summed(total) / (n * (n - 3 * unbiased))
+    return total if unbiased or not all(kernel.is_conditionally_positive for kernel in kernels) else total.clamp_min(0)
+
+
+class _Sweep:
+    """Deals pairs of chunks out to the ranks, and brings this rank's to the device."""
+
+    def __init__(
+        self,
+        samples: Sequence[Rows],
+        device: torch.device | str | None,
+        chunk_rows: int | None,
+        distributed: bool,
+        group: dist.ProcessGroup | None,
+    ) -> None:
+        if group is not None and not distributed:
+            raise ValueError(f"group={group} has no effect without distributed=True. Pass both or neither.")
+        self.device, self.group = samples[0].device if device is None else torch.device(device), group
+        self.rank, self.ranks = (dist.get_rank(group), dist.get_world_size(group)) if distributed else (0, 1)
+        if chunk_rows is None:
+            most = _MOST_CPU_ROWS if self.device.type == "cpu" else _MOST_DEVICE_ROWS
+            chunk_rows = min(most, *[sample.chunk_rows(self.device) for sample in samples])
+        self.size = check_count(chunk_rows, "chunk_rows")
+
+    def zeros(self, shape: tuple[int, ...]) -> Tensor:
+        return torch.zeros(shape, dtype=widest_dtype(self.device), device=self.device)
+
+    def summed(self, values: Tensor) -> Tensor:
+        if self.ranks > 1:
+            dist.all_reduce(values, group=self.group)
+        return values
+
+    def bar(self, rows: int, passes: int, progress: bool) -> tqdm:
+        """Counts the entries of the square matrix of so many rows, on the first rank."""
+        self.counter = tqdm(total=passes * rows**2, unit="pair", unit_scale=True, disable=not progress or self.rank > 0)
+        return self.counter
+
+    def blocks(
+        self, left: Sequence[Rows], right: Sequence[Rows]
+    ) -> Iterator[tuple[slice, slice, Sequence[Tensor], Sequence[Tensor]]]:
+        """Row and column spans, and each variable's chunks there. Of a sample with itself, only one triangle.
+
+        On the diagonal both sides are the very same tensors, which halves the work again.
+        """
+        same = left[0] is right[0]
+        row_spans, column_spans = spans(len(left[0]), self.size), spans(len(right[0]), self.size)
+        for index, i in enumerate(row_spans):
+            wanted = column_spans[index if same else 0 :]
+            ours = wanted[(self.rank + index) % self.ranks :: self.ranks]
+            rows = [sample[i].to(self.device) for sample in left] if ours else []
+            readers = [sample.read(ours, self.device) for sample in right]
+            for j, *columns in zip(ours, *readers, strict=True):
+                yield i, j, rows, rows if same and i == j else columns
+                self.counter.update(_entries(i, j, same))
+            self.counter.update(sum(_entries(i, j, same) for j in wanted) - sum(_entries(i, j, same) for j in ours))
+
+
+def _entries(rows: slice, columns: slice, same: bool) -> int:
+    """Of a block and its mirror image."""
+    entries: int = (rows.stop - rows.start) * (columns.stop - columns.start)
+    return entries if same and rows == columns else 2 * entries

@@ -1,0 +1,113 @@
+"""Samples that are read a part at a time, such as ``numpy.memmap`` arrays."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchkme._inputs import ArrayLike, as_sample, check_same_device
+from torchkme.gram import spread_rows
+from torchkme.gram._median import EXACT_ROWS
+from torchkme.kernels import Kernel
+
+_CPU_CHUNK_ELEMENTS = 2**22
+_DEVICE_CHUNK_ELEMENTS = 2**26
+
+
+class Rows:
+    """A sample that is checked at once, but converted only where it is read."""
+
+    def __init__(self, values: ArrayLike, name: str, min_rows: int = 1) -> None:
+        self.name = name
+        self.source: Any = values if isinstance(values, np.ndarray) else as_sample(values, name, min_rows).detach()
+        if self.source is values:
+            as_sample(torch.empty(self.source.shape, device="meta"), name, min_rows)  # checks the shape alone
+        self.head = self[:1]
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def __getitem__(self, rows: slice | np.ndarray) -> Tensor:
+        return as_sample(self.source[rows], self.name, 0)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self), self.head.shape[1]
+
+    @property
+    def device(self) -> torch.device:
+        return self.head.device
+
+    def chunk_rows(self, device: torch.device) -> int:
+        """How many rows to handle at once on that device."""
+        return max(1, (_CPU_CHUNK_ELEMENTS if device.type == "cpu" else _DEVICE_CHUNK_ELEMENTS) // self.shape[1])
+
+    def chunks(self, device: torch.device, size: int | None = None) -> Iterator[Tensor]:
+        return self.read(spans(len(self), size or self.chunk_rows(device)), device)
+
+    def read(self, parts: Iterable[slice | np.ndarray], device: torch.device) -> Iterator[Tensor]:
+        if device.type == "cuda" and self.device.type == "cpu":
+            return _copied_ahead((self[part] for part in parts), device)
+        return (self[part].to(device) for part in parts)
+
+
+def spans(count: int, size: int) -> list[slice]:
+    return [slice(start, min(start + size, count)) for start in range(0, count, size)]
+
+
+def check_alike(x: Rows, y: Rows, axis: int) -> None:
+    """The same device, and as many rows (axis 0) or columns (axis 1)."""
+    check_same_device(x.head, y.head)
+    if x.shape[axis] != y.shape[axis]:
+        what = ("rows", "columns")[axis]
+        raise ValueError(f"x and y must have the same number of {what}, got shapes {x.shape} and {y.shape}.")
+
+
+def pooled_rows(samples: Sequence[Rows], rows: np.ndarray) -> Tensor:
+    """The given rows of the concatenated samples."""
+    starts = np.cumsum([0, *map(len, samples)])
+    parts = zip(samples, starts, starts[1:], strict=False)
+    return torch.cat([sample[rows[(start <= rows) & (rows < stop)] - start] for sample, start, stop in parts])
+
+
+def resolved(kernel: Kernel, samples: Sequence[Rows], device: torch.device, rows: np.ndarray | None = None) -> Kernel:
+    """``kernel.resolve(*samples)``, reading only the pooled ``rows``; by default those that it would use."""
+    if kernel.is_resolved:
+        return kernel
+    if rows is None:
+        total = sum(map(len, samples))
+        rows = spread_rows(min(EXACT_ROWS, total), total, torch.device("cpu")).numpy()
+    subsample = pooled_rows(samples, rows)
+    flat = (subsample == subsample[0]).all(0)
+    per_feature = any(getattr(part, "rule", None) == "median_per_feature" for part in kernel.modules())
+    if flat.any() if per_feature else flat.all():
+        # A rare value was missed. Putting the farthest one in makes its distance the median.
+        centre = subsample[0]
+        chunks = (chunk for sample in samples for chunk in sample.chunks(sample.device))
+        candidates = torch.stack([_farthest(chunk, centre, per_feature) for chunk in chunks])
+        subsample[0] = torch.where(flat, _farthest(candidates, centre, per_feature), centre)
+    return kernel.resolve(subsample.to(device))
+
+
+def _farthest(points: Tensor, centre: Tensor, per_feature: bool) -> Tensor:
+    gaps = (points.double() - centre.double()).square()
+    rows = gaps.argmax(0) if per_feature else gaps.sum(1).argmax().expand(len(centre))
+    return points.gather(0, rows[None])[0]
+
+
+def _copied_ahead(chunks: Iterable[Tensor], device: torch.device) -> Iterator[Tensor]:
+    """Copies each chunk to the GPU while the work on the one before it runs."""
+    working, copying = torch.cuda.current_stream(device), torch.cuda.Stream(device)
+    finished: deque[torch.cuda.Event] = deque()
+    for chunk in chunks:
+        if len(finished) > 1:  # or the host would run ahead and fill the device
+            finished.popleft().synchronize()
+        with torch.cuda.stream(copying):
+            copy = chunk.to(device, non_blocking=True)
+        working.wait_stream(copying)
+        copy.record_stream(working)
+        yield copy
+        finished.append(working.record_event())
