@@ -1,0 +1,134 @@
+"""Permutation nulls in linear time.
+
+A test is exact under any group of permutations, not only the full one. These groups are small enough that a few
+hundred sums of features, taken in one pass over the rows, give the statistic for every member.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchkme._inputs import check_finite, check_fits, working_dtype
+from torchkme.features import is_stationary
+from torchkme.features._shared import check_count
+from torchkme.gram._median import EXACT_ROWS
+from torchkme.kernels import Kernel
+from torchkme.significance._result import epsilon
+from torchkme.significance._shuffles import SCRATCH_ELEMENTS, random_splits
+from torchkme.stream._rows import Rows, pooled_rows, resolved, spans
+from torchkme.stream._sketches import Sketch, check_sums, sketch_of
+
+_SMALLER_SIDE_BLOCKS, _MOST_BLOCKS = 128, 2048
+_GROUP_ROWS, _GROUP_BLOCKS = 8, 16
+
+
+def resolved_at_random(kernel: Kernel, samples: Sequence[Rows], random: np.random.Generator) -> Kernel:
+    """The median of random pooled rows, which says nothing of their labels or order."""
+    return resolved(kernel, samples, samples[0].device, _random_rows(samples, EXACT_ROWS, random))
+
+
+def sketched_mmd_draws(
+    kernels: Sequence[Kernel], samples: tuple[Rows, Rows], features: int, draws: int, random: np.random.Generator
+) -> tuple[Tensor, Tensor]:
+    """For each kernel, the sketched MMD^2 as observed and after each permutation; and its rounding.
+
+    Random blocks of equally many rows change sides together. Rows that fill no block stay on their side.
+    """
+    n, m = map(len, samples)
+    size = max(1, min(n, m) // _SMALLER_SIDE_BLOCKS)
+    counts = [min(len(sample) // size, _MOST_BLOCKS) for sample in samples]
+    orders = [random.permutation(len(sample)) for sample in samples]
+    splits = random_splits(draws, sum(counts), counts[0], random, samples[0].device)
+    splits[0] = torch.arange(sum(counts), device=splits.device) < counts[0]
+    step, values, rounding = 1 / n + 1 / m, [], []
+    for kernel in kernels:
+        sketch = _sketch(kernel, samples, features, random)
+        xs, ys = [_block_sums(sketch, *side, size) for side in zip(samples, orders, counts, strict=True)]
+        blocks, total = torch.cat([xs[:-1], ys[:-1]]), xs.sum(0) + ys.sum(0)
+        check_sums(total, *samples)
+        staying = xs[-1] - total * (n / (n + m))
+        batches = splits.split(max(1, SCRATCH_ELEMENTS // max(blocks.shape)))
+        values.append(torch.cat([torch.addmm(staying, part.double(), blocks).square_().sum(1) for part in batches]))
+        rounding.append(epsilon(torch.float64) * (blocks / size).square().sum(1).max() * step)
+    return torch.stack(values) * step**2, torch.stack(rounding)
+
+
+def sketched_hsic_draws(
+    kernels: Sequence[Kernel], samples: tuple[Rows, Rows], features: int, draws: int, random: np.random.Generator
+) -> Tensor:
+    """The sketched HSIC as observed and after each permutation.
+
+    Rows form random groups of 8, and the covariance within groups is a sum over 7 Hadamard contrasts. Moving
+    row i of y to row ``i xor t`` only flips the signs of those contrasts. Each block of groups draws its own t.
+    """
+    n, device = len(samples[0]), samples[0].device
+    if n < _GROUP_ROWS:
+        raise ValueError(f"A sketched test needs at least {_GROUP_ROWS} rows, got {n}. Use features=None.")
+    sketches = [_sketch(kernel, [sample], features, random) for kernel, sample in zip(kernels, samples, strict=True)]
+    spare, grouped = np.split(random.permutation(n), [n % _GROUP_ROWS])
+    check_finite(x=samples[0][spare], y=samples[1][spare])
+    groups = grouped.reshape(-1, _GROUP_ROWS)
+    blocks = np.array_split(groups, min(_GROUP_BLOCKS, len(groups)))
+    pair = torch.tensor([[1.0, 1.0], [1.0, -1.0]], dtype=torch.float64, device=device)
+    contrasts = pair.kron(pair).kron(pair)[1:]
+    dtype = working_dtype(*[sample.head for sample in samples])
+    shape = (len(blocks), len(contrasts), sketches[0].width, sketches[1].width)
+    check_fits("The cross-covariances", shape, dtype, "Use fewer features.")
+    products = torch.zeros(shape, dtype=dtype, device=device)
+    batch_groups = max(1, 2 * min(sketch.batch_rows for sketch in sketches) // _GROUP_ROWS)
+    for product, block in zip(products, blocks, strict=True):
+        for span in spans(len(block), batch_groups):
+            left, right = [
+                _contrasted(sketch.features(sample[block[span].T.ravel()]), contrasts).to(dtype)
+                for sketch, sample in zip(sketches, samples, strict=True)
+            ]
+            product.baddbmm_(left.mT, right)
+    parts = (part.double() for part in products.flatten(0, 1).flatten(1).split(2**14, 1))
+    inner = sum((part @ part.T for part in parts), contrasts.new_zeros(()))
+    check_sums(inner, *samples)
+    moves = random.integers(_GROUP_ROWS, size=(draws, len(blocks)))
+    moves[0] = 0
+    signs = contrasts.T[torch.from_numpy(moves)].flatten(1)
+    return ((signs @ inner) * signs).sum(1).clamp_min(0) / (groups.size * len(contrasts)) ** 2
+
+
+def _random_rows(samples: Sequence[Rows], count: int, random: np.random.Generator) -> np.ndarray:
+    total = sum(map(len, samples))
+    return random.choice(total, min(count, total), replace=False)
+
+
+def _sketch(kernel: Kernel, samples: Sequence[Rows], features: int, random: np.random.Generator) -> Sketch:
+    """Fourier features where the kernel has them, else Nystrom features on random pooled rows."""
+    rows = _random_rows(samples, check_count(features, "features"), random)
+    landmarks = None if is_stationary(kernel) else pooled_rows(samples, rows)
+    if landmarks is not None:
+        check_sums(landmarks, *samples)
+    sketch = sketch_of(kernel, features, int(random.integers(2**62)), landmarks).to(samples[0].device)
+    return sketch.for_dimension(samples[0].shape[1], samples[0].name)
+
+
+def _block_sums(sketch: Sketch, sample: Rows, order: np.ndarray, count: int, size: int) -> Tensor:
+    """The features summed over each of ``count`` blocks of ``size`` rows in that order, and last over the rest."""
+
+    def total(rows: np.ndarray) -> Tensor:
+        rows, zero = np.sort(rows), torch.zeros(sketch.width, dtype=torch.float64, device=sample.device)
+        chunks = (sample[rows[span]] for span in spans(len(rows), sample.chunk_rows(sample.device)))
+        return sum((sketch.moments(chunk)[0, :-1] for chunk in chunks), zero)
+
+    blocks = order[: count * size].reshape(count, size)
+    if (at_once := sketch.batch_rows // size) < 8:
+        sums = [total(block)[None] for block in blocks]
+    else:  # a fused call for each would cost more than its rows
+        batches = (sketch.features(sample[blocks[span].ravel()]) for span in spans(count, at_once))
+        sums = [batch.unflatten(0, (-1, size)).sum(1, dtype=torch.float64) for batch in batches]
+    return torch.cat([*sums, total(order[count * size :])[None]])
+
+
+def _contrasted(features: Tensor, contrasts: Tensor) -> Tensor:
+    """(8 groups, width) to (7, groups, width)."""
+    members = features.unflatten(0, (_GROUP_ROWS, -1))
+    differences = members[1:] - members[:1]  # exactly 0 for equal rows
+    with torch.autocast(features.device.type, enabled=False):
+        return torch.tensordot(contrasts[:, 1:].to(features.dtype), differences, 1)
