@@ -36,7 +36,9 @@ BlockCursor::BlockCursor(const Call& call, const Term* first, const Term* last, 
   std::int64_t widest = 0;
   for (const Term* term = first; term != last; ++term) {
     std::int64_t width = call.reduction == Reduction::kProduct ? call.operands.back().width : 0;
-    for (const Factor& factor : term->factors) width += call.operands[factor.x].width;
+    for (const Factor& factor : term->factors) {
+      width += factor.argument == Argument::kMatrix ? 1 : call.operands[factor.x].width;
+    }
     const double share = visits(*term, 0, 1) && visits(*term, 1, 0) ? 1 : 0.5;
     const double count =
         share * batches_ * ceil_div(rows(term->factors[0].x), kTile) * ceil_div(rows(term->factors[0].y), kTile);

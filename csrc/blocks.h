@@ -38,6 +38,8 @@ struct Block {
   std::int64_t batch;
   const Term* term;
   Span x, y;
+
+  bool has_one_side() const { return term->symmetric && x.first == y.first; }
 };
 
 // Whether a term reads the pairs of these two tiles. A symmetric term reads one triangle.

@@ -20,19 +20,19 @@ struct Oriented {
 template <class T>
 class FactorBlock {
  public:
-  // The current tile, zero outside its region. f' is slope_scale() * slopes, and null slopes stand for ones.
+  // The current tile, zero outside its region. The slopes are f' up to a constant; null ones are all 1.
   const T *values, *slopes;
 
   FactorBlock(const Factor& factor, const Call& call, const Gradients& gradients, const Block& block, Scratch& scratch)
       : factor_(factor),
         block_(block),
-        width_(call.operands[factor.x].width),
+        operand_(call.operands[factor.x]),
+        width_(factor.argument == Argument::kMatrix ? 0 : operand_.width),
         metric_gradient_(gradients[factor.metric]) {
     read_metric(call, scratch);
     x_ = read_side(call, gradients, scratch, block.x, factor.x, factor.u, factor.x_offset);
-    y_ = read_side(call, gradients, scratch, block.y, factor.y, factor.v, factor.y_offset);
-    if (factor.argument == Argument::kDistance && width_ > kNarrowWidth)
-      centre(call.operands[factor.x].row<const T>(block.batch, block.x.first_point(0)), scratch);
+    y_ = block.has_one_side() ? x_ : read_side(call, gradients, scratch, block.y, factor.y, factor.v, factor.y_offset);
+    if (factor.argument == Argument::kDistance && width_ > kNarrowWidth) centre(scratch);
     if (metric_gradient_) moments_ = scratch.take_zeros<double>(width_);
 
     const Profile& profile = factor.profile;
@@ -93,30 +93,15 @@ class FactorBlock {
     add_rows(tile.weights, tile.rows, (on_y ? y_ : x_).offset_sums[tile.own_tile]);
   }
 
-  // Completes sum_j w_ij (y_j - x_i) for the expanded tiles, which added only the y_j.
   void finish() {
-    for (const Side* side : {&x_, &y_}) {
-      for (int tile = 0; side->weight_sums && tile < side->span.tiles; ++tile) {
-        T* __restrict sums = side->point_sums[tile];
-        const T *centred = side->centred[tile], *weights = side->weight_sums[tile];
-        for (std::int64_t k = 0; k < width_ * kTile; k += kTile) {
-          for (int i = 0; i < kTile; ++i) sums[k + i] -= weights[i] * centred[k + i];
-        }
-      }
-    }
+    finish_side(x_);
+    if (!block_.has_one_side()) finish_side(y_);
   }
 
   void commit(double scale) const {
     const double sloped = own_slope_ ? -scale * factor_.profile.rates[0] : scale;
-    const int copies = block_.term->symmetric ? 2 : 1;  // each point is on both sides
-    const double sign = factor_.argument == Argument::kDot ? 1 : factor_.argument == Argument::kCross ? -1 : -2;
-    for (const Side* side : {&x_, &y_}) {
-      if (side->point_sums)
-        side->point_totals->add(block_.batch, side->span, side->point_sums, copies * sign * sloped, metric_);
-      if (side->partner_sums)
-        side->partner_totals->add(block_.batch, side->span, side->partner_sums, copies * sign * sloped, metric_);
-      if (side->offset_sums) side->offset_totals->add(block_.batch, side->span, side->offset_sums, -copies * scale);
-    }
+    commit_side(x_, scale, sloped);
+    if (!block_.has_one_side()) commit_side(y_, scale, sloped);
     for (std::int64_t k = 0; metric_gradient_ && k < width_; ++k) {
       metric_gradient_->add(block_.batch, per_feature_ ? k : 0, sloped * moments_[k]);
     }
@@ -147,6 +132,7 @@ class FactorBlock {
   Side read_side(const Call& call, const Gradients& gradients, Scratch& scratch, const Span& span, int point,
                  int partner, int offset) const {
     Side side{span};
+    if (factor_.argument == Argument::kMatrix) return side;
     side.partners = side.points = LazyPanels<T>(scratch, call.operands[point], block_.batch, span);
     if (partner != kAbsent) side.partners = LazyPanels<T>(scratch, call.operands[partner], block_.batch, span);
     if (offset != kAbsent) side.offsets = LazyPanels<T>(scratch, call.operands[offset], block_.batch, span);
@@ -157,23 +143,28 @@ class FactorBlock {
   }
 
   // Moves both sides by the mean of the first few points of x, which keeps the norms near the distances.
-  void centre(const T* first_rows, Scratch& scratch) {
+  void centre(Scratch& scratch) {
+    const T* first_rows = operand_.row<const T>(block_.batch, block_.x.first_point(0));
     T* middle = scratch.take<T>(width_);
     const int count = std::min(x_.span.count(0), kCentreRows);
     std::fill_n(middle, width_, T(0));
     for (int i = 0; i < count; ++i) {
       for (std::int64_t k = 0; k < width_; ++k) middle[k] += first_rows[i * width_ + k] * (T(1) / count);
     }
-    for (Side* side : {&x_, &y_}) {
-      side->scaled = side->centred = blank_panels<T>(scratch, side->span, width_);
-      if (per_feature_) side->scaled = blank_panels<T>(scratch, side->span, width_);
-      side->norms = zero_panels<T>(scratch, side->span, 1);
-      if (side->point_sums) side->weight_sums = zero_panels<T>(scratch, side->span, 1);
-      for (int tile = 0; tile < side->span.tiles; ++tile) {
-        side->points.pack_into(tile, side->centred[tile]);
-        for (std::int64_t k = 0; k < width_; k += kDepth) centre_features(*side, tile, k, middle);
-      }
+    x_ = centred(x_, middle, scratch);
+    y_ = block_.has_one_side() ? x_ : centred(y_, middle, scratch);
+  }
+
+  Side centred(Side side, const T* middle, Scratch& scratch) const {
+    side.scaled = side.centred = blank_panels<T>(scratch, side.span, width_);
+    if (per_feature_) side.scaled = blank_panels<T>(scratch, side.span, width_);
+    side.norms = zero_panels<T>(scratch, side.span, 1);
+    if (side.point_sums) side.weight_sums = zero_panels<T>(scratch, side.span, 1);
+    for (int tile = 0; tile < side.span.tiles; ++tile) {
+      side.points.pack_into(tile, side.centred[tile]);
+      for (std::int64_t k = 0; k < width_; k += kDepth) centre_features(side, tile, k, middle);
     }
+    return side;
   }
 
   void centre_features(const Side& side, int tile, std::int64_t first, const T* middle) const {
@@ -189,6 +180,10 @@ class FactorBlock {
   }
 
   void fill_argument(int i, int j, int rows) {
+    if (factor_.argument == Argument::kMatrix) {
+      const T* corner = operand_.row<const T>(block_.batch, x_.span.first_point(i)) + y_.span.first_point(j);
+      return pack_panel(corner, x_.span.count(i), rows, operand_.width, q_);
+    }
     if (factor_.argument == Argument::kDot) return dot_products(x_.points[i], y_.points[j], width_, rows, q_);
     const bool meets_itself = factor_.x == factor_.y && x_.span.first + i == y_.span.first + j;
     expanded_ = x_.centred && !meets_itself && patience_ > 0;
@@ -202,8 +197,33 @@ class FactorBlock {
     exact_distances<true>(x_.points[i], y_.points[j], x_.partners[i], y_.partners[j], metric_, width_, rows, q_);
   }
 
+  // Completes sum_j w_ij (y_j - x_i) for the expanded tiles, which added only the y_j.
+  void finish_side(const Side& side) const {
+    for (int tile = 0; side.weight_sums && tile < side.span.tiles; ++tile) {
+      T* sums = side.point_sums[tile];
+      const T *centred = side.centred[tile], *weights = side.weight_sums[tile];
+      for (std::int64_t k = 0, size = width_ * kTile; k < size; k += kTile) {
+        KME_UNROLL for (int i = 0; i < kTile; i += kLanes<T>) {
+          store(sums + k + i, load(sums + k + i) - load(weights + i) * load(centred + k + i));
+        }
+      }
+    }
+  }
+
+  void commit_side(const Side& side, double scale, double sloped) const {
+    const int copies = block_.term->symmetric ? 2 : 1;  // each point is on both sides
+    const double gain = copies * sloped *
+                        (factor_.argument == Argument::kDot     ? 1
+                         : factor_.argument == Argument::kCross ? -1
+                                                                : -2);
+    if (side.point_sums) side.point_totals->add(block_.batch, side.span, side.point_sums, gain, metric_);
+    if (side.partner_sums) side.partner_totals->add(block_.batch, side.span, side.partner_sums, gain, metric_);
+    if (side.offset_sums) side.offset_totals->add(block_.batch, side.span, side.offset_sums, -copies * scale);
+  }
+
   const Factor& factor_;
   const Block& block_;
+  const Array& operand_;  // x
   const std::int64_t width_;
   Totals* const metric_gradient_;
   Side x_, y_;

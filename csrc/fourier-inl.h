@@ -6,7 +6,7 @@ Panels<T> pack_adjusted(Scratch& scratch, const Array& array, const Span& span, 
   const Panels<T> panels = blank_panels<T>(scratch, span, array.width);
   for (int tile = 0; tile < span.tiles; ++tile) {
     T* __restrict panel = panels[tile];
-    pack_panel(array.row<const T>(0, span.first_point(tile)), span.count(tile), array.width, panel);
+    pack_panel(array.row<const T>(0, span.first_point(tile)), span.count(tile), array.width, array.width, panel);
     for (std::int64_t k = 0; k < array.width; ++k) {
       for (int i = 0; i < kTile; ++i) panel[k * kTile + i] = T(adjust(panel[k * kTile + i], k));
     }

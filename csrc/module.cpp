@@ -79,7 +79,8 @@ PYBIND11_MODULE(_simd, module) {
   py::enum_<Argument>(module, "Argument")
       .value("distance", Argument::kDistance)
       .value("cross", Argument::kCross)
-      .value("dot", Argument::kDot);
+      .value("dot", Argument::kDot)
+      .value("matrix", Argument::kMatrix);
   py::enum_<Pairs>(module, "Pairs")
       .value("all", Pairs::kAll)
       .value("distinct", Pairs::kDistinct)

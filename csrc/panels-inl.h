@@ -20,20 +20,20 @@ Panels<T> blank_panels(Scratch& scratch, const Span& span, std::int64_t width) {
   return {scratch.take<T>(span.tiles * width * kTile), width};
 }
 
-// `count` row-major points into a panel, padded with zeros.
+// `count` points, `stride` apart, into a panel, padded with zeros.
 template <class T>
-void pack_panel(const T* points, int count, std::int64_t width, T* panel) {
+void pack_panel(const T* points, int count, std::int64_t width, std::int64_t stride, T* panel) {
   constexpr int kSquare = kLanes<T>;
   if (count < kTile) std::memset(panel, 0, width * kTile * sizeof(T));
   const int squared = width < kSquare ? 0 : count / kSquare * kSquare;
   for (int i = 0; i < squared; i += kSquare) {
     for (std::int64_t next = 0; next < width; next += kSquare) {
       const std::int64_t k = std::min(next, width - kSquare);  // the last square overlaps the one before
-      transpose_square(points + i * width + k, width, panel + k * kTile + i, kTile);
+      transpose_square(points + i * stride + k, stride, panel + k * kTile + i, kTile);
     }
   }
   for (std::int64_t k = 0; k < width && squared < count; ++k) {
-    for (int i = squared; i < count; ++i) panel[k * kTile + i] = points[i * width + k];
+    for (int i = squared; i < count; ++i) panel[k * kTile + i] = points[i * stride + k];
   }
 }
 
@@ -49,7 +49,7 @@ class LazyPanels {
         packed_(scratch.take_zeros<bool>(span.tiles)) {}
 
   void pack_into(int tile, T* panel) const {
-    pack_panel(rows_ + span_.first_point(tile) * panels_.width, span_.count(tile), panels_.width, panel);
+    pack_panel(rows_ + span_.first_point(tile) * panels_.width, span_.count(tile), panels_.width, panels_.width, panel);
   }
   const T* operator[](int tile) const {
     if (!std::exchange(packed_[tile], true)) pack_into(tile, panels_[tile]);

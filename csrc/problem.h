@@ -8,7 +8,7 @@
 namespace kme {
 
 enum class Family { kExp, kPower, kMatern };
-enum class Argument { kDistance, kCross, kDot };
+enum class Argument { kDistance, kCross, kDot, kMatrix };
 enum class Pairs { kAll, kDistinct, kUpper, kLower };
 enum class Reduction { kProduct, kForm, kDense };
 

@@ -60,11 +60,15 @@ class SpinLock {
 class Queue {
  public:
   Queue(const OrderedTasks& tasks, int seats, const Threads& threads)
-      : tasks_(tasks), threads_(threads), scratch_(callers_scratch(seats)), computed_(seats) {}
+      : tasks_(tasks),
+        threads_(threads),
+        scratch_(callers_scratch(seats)),
+        states_(seats, State::kFree),
+        order_(seats) {}
 
-  void work() noexcept {
+  void work(int worker) noexcept {
     try {
-      for (int seat = claim(); seat != kAbsent; seat = claim()) {
+      for (int seat = claim(worker); seat != kAbsent; seat = claim(worker)) {
         {
           [[maybe_unused]] const FlushDenormals flush;
           scratch_[seat].reset();
@@ -90,14 +94,16 @@ class Queue {
     return scratch;
   }
 
-  int claim() {
+  // A worker keeps to its own seats, and to the first if it can, whose scratch is still in its cache.
+  int claim(int worker) {
     for (;; std::this_thread::yield()) {
       const std::lock_guard<SpinLock> guard(lock_);
       if (error_) return kAbsent;
-      if (claimed_ == committed_ + computed_.size()) continue;  // every seat is taken
-      const int seat = claimed_ % computed_.size();
+      const int seat = 2 * worker + (states_[2 * worker] != State::kFree);
+      if (states_[seat] != State::kFree) continue;
       if (!tasks_.claim(seat)) return kAbsent;
-      ++claimed_;
+      states_[seat] = State::kComputing;
+      order_[claimed_++ % order_.size()] = seat;
       return seat;
     }
   }
@@ -105,14 +111,16 @@ class Queue {
   // One thread at a time commits whatever is next in order, while the others go on computing.
   void finish(int seat) {
     std::unique_lock<SpinLock> guard(lock_);
-    computed_[seat] = true;
+    states_[seat] = State::kComputed;
     if (committing_) return;
     committing_ = true;
-    for (int next; computed_[next = committed_ % computed_.size()]; ++committed_) {
+    for (; committed_ < claimed_; ++committed_) {
+      const int next = order_[committed_ % order_.size()];
+      if (states_[next] != State::kComputed) break;
       guard.unlock();
       tasks_.commit(next);
       guard.lock();
-      computed_[next] = false;
+      states_[next] = State::kFree;
     }
     committing_ = false;
   }
@@ -130,7 +138,9 @@ class Queue {
   Clock::time_point last_poll_ = Clock::now();
 
   SpinLock lock_;
-  std::vector<char> computed_;
+  enum class State { kFree, kComputing, kComputed };
+  std::vector<State> states_;  // by seat
+  std::vector<int> order_;     // the seats of the uncommitted tasks, as a ring
   std::size_t claimed_ = 0, committed_ = 0;
   bool committing_ = false;
   std::exception_ptr error_;
@@ -140,9 +150,9 @@ class Queue {
 
 void run_in_order(const OrderedTasks& tasks, int thread_count, const Threads& threads) {
   Queue queue(tasks, seat_count(thread_count), threads);
-  const auto work = [](std::int64_t, std::int64_t, void* shared) { static_cast<Queue*>(shared)->work(); };
+  const auto work = [](std::int64_t worker, std::int64_t, void* shared) { static_cast<Queue*>(shared)->work(worker); };
   if (thread_count == 1) {
-    queue.work();
+    queue.work(0);
   } else if (threads.parallel_for(0, thread_count, 1, work, &queue) != 0) {
     throw std::runtime_error("torch could not start its threads");
   }

@@ -44,7 +44,7 @@ struct OrderedTasks {
 };
 
 // Two seats a thread, so that a short task does not wait for a long one before it.
-inline int seat_count(int threads) { return threads == 1 ? 1 : 2 * threads; }
+inline int seat_count(int threads) { return 2 * threads; }
 
 void run_in_order(const OrderedTasks& tasks, int thread_count, const Threads& threads);
 
