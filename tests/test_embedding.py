@@ -149,12 +149,12 @@ def test_copies_keep_their_values_and_still_combine():
 def test_usual_forms_of_input_agree():
     x, w = torch.randint(9, (6, 2)), torch.tensor([1, 0, 2, 1, 3, 1])
     clean = Embedding(UNIT, x.float(), w.float())
-    expected = clean(x), clean.expect(), clean.norm(), clean.mass
+    expected = clean(x), clean.expect(), clean.norm(), clean.mass, clean.convolve(clean).norm()
     assert clean.mass == 8
     for atoms, weights in [(x, w), (x.numpy(), w.numpy()), (x.tolist(), w.tolist()), (x.half(), w.bfloat16())]:
         with torch.autocast("cpu"):
             mu = Embedding(UNIT, atoms, weights)
-            assert_close((mu(x), mu.expect(), mu.norm(), mu.mass), expected)
+            assert_close((mu(x), mu.expect(), mu.norm(), mu.mass, mu.convolve(mu).norm()), expected)
 
 
 def test_vmap_and_compile():

@@ -16,9 +16,12 @@ from torch import Tensor
 
 from torchkme._autograd import Function
 from torchkme.embedding._krylov import falling_eigh
-from torchkme.solvers import ConjugateGradient, ConvergenceError
+from torchkme.solvers import ConvergenceError
+from torchkme.solvers._conjugate_gradient import iterate
 
 Multiply: TypeAlias = Callable[..., Tensor]  # (columns, *operands) -> A @ columns
+
+_MOST_ITERATIONS = 1000
 
 
 def eigenpairs(
@@ -86,10 +89,11 @@ class _Solve(Function):
 
     @staticmethod
     def forward(multiply: Multiply, right: Tensor, *operands: Tensor) -> Tensor:
-        solver = ConjugateGradient()
-        goal = solver.goal_and_limit(right.dtype)[0] / 10
-        solution, iterations = solver._iterate(lambda columns: multiply(columns, *operands), torch.clone, right, goal)
-        if iterations == solver.max_iterations:
+        goal = 1e-11 if right.dtype == torch.float64 else 1e-5
+        solution, iterations = iterate(
+            lambda v: multiply(v, *operands), lambda v: v, _MOST_ITERATIONS, False, right, goal
+        )
+        if iterations == _MOST_ITERATIONS:
             raise ConvergenceError(
                 "The eigenvectors have no gradient, as the last eigenvalue equals the next one. Change the rank."
             )

@@ -20,7 +20,7 @@ from torchkme._inputs import (
 from torchkme.embedding._element import Element
 from torchkme.embedding._fitness import selection_step
 from torchkme.embedding._herding import greedy_indices
-from torchkme.embedding._values import Observable, as_tensor_like, check_count, values_at, weighted_sum
+from torchkme.embedding._values import Observable, as_tensor_like, check_count, values_at, weighted_sum, without_half
 from torchkme.gram import form, weighted
 from torchkme.kernels import Kernel
 from torchkme.kernels._default import kernel_or_default
@@ -52,7 +52,7 @@ class Embedding(Element):
     """
 
     def __init__(self, kernel: Kernel | None, atoms: ArrayLike, weights: ArrayLike | None = None) -> None:
-        kernel, self.atoms = kernel_or_default(kernel), as_sample(atoms, "atoms")
+        kernel, self.atoms = kernel_or_default(kernel), without_half(as_sample(atoms, "atoms"))
         self.kernel = kernel if kernel.is_resolved else kernel.resolve(self.atoms)
         n = self.atoms.shape[0]
         if weights is None:
@@ -182,8 +182,8 @@ class Embedding(Element):
         self._check_same_space(check_embedding(other, "other"))
         x, y = as_comparable(self.atoms, other.atoms, ("atoms", "other.atoms"))
         weights = self._pair_weights(other, x.shape[1], "A convolution")
-        dtype = working_dtype(x) if x.is_floating_point() else torch.long  # narrow types would round or wrap
-        return Embedding(self.kernel, (x.to(dtype)[:, None] + y.to(dtype)).flatten(0, 1), weights)
+        x = x if x.is_floating_point() else x.long()  # narrow integers would wrap
+        return Embedding(self.kernel, (x[:, None] + y).flatten(0, 1), weights)
 
     def product(self, other: "Embedding") -> "Embedding":
         """The joint distribution of independent X and Y, with one atom for each pair. The kernels may differ."""
@@ -333,16 +333,14 @@ def joint(
         >>> joint(torch.randn(9, 2), torch.randn(9, 3)).marginal(1).atoms.shape
         torch.Size([9, 3])
     """
-    x, y = as_paired(x, y)
+    x, y = map(without_half, as_paired(x, y))
     atoms = torch.cat([x, y], 1)
     if atoms.is_floating_point() and not (x.is_floating_point() and y.is_floating_point()):
         name, whole = ("y", y) if x.is_floating_point() else ("x", x)
-        dtype = working_dtype(atoms)
-        if not torch.equal(whole.to(dtype).to(whole.dtype), whole):
+        if not torch.equal(whole.to(atoms.dtype).to(whole.dtype), whole):
             raise ValueError(
-                f"{name} holds integers up to {whole.abs().max()}, which {dtype} atoms would round. "
+                f"{name} holds integers up to {whole.abs().max()}, which {atoms.dtype} atoms would round. "
                 f"Subtract an offset, or number the labels with {name}.unique(return_inverse=True)."
             )
-        atoms = torch.cat([x.to(dtype), y.to(dtype)], 1)
     kernel = TensorProduct(kernel_or_default(kernel_x, "kernel_x"), kernel_or_default(kernel_y, "kernel_y"), x.shape[1])
     return Embedding(kernel, atoms, weights)

@@ -20,6 +20,11 @@ def as_tensor_like(values: ArrayLike | float, like: Tensor) -> Tensor:
     return as_tensor(values)
 
 
+def without_half(points: Tensor) -> Tensor:
+    """Half precision becomes float32, in which points can be added and joined without rounding or autocast."""
+    return points.to(working_dtype(points)) if points.is_floating_point() else points
+
+
 def values_at(atoms: Tensor, function: Observable | None, name: str) -> Tensor:
     """A function's (n, ...) values on the atoms. None is the identity."""
     if function is None:

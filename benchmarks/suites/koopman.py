@@ -1,0 +1,78 @@
+"""Koopman operators: a fit and its leading eigenvalues, from one trajectory."""
+
+import warnings
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+from kooplearn.kernel import KernelRidge, NystroemKernelRidge
+from scipy.signal import lfilter
+from torch import Tensor
+
+from benchmarks import dense
+from benchmarks.runner import OURS, Case, Contenders
+from torchkme.kernels import Gaussian
+from torchkme.nn.operators._koopman import Koopman
+from torchkme.solvers import Nystrom
+
+RIDGE, MODES = 1e-4, 4
+RANK = MODES + 2
+
+
+def autoregression(n: int, d: int, device: torch.device) -> Tensor:
+    """Independent coordinates of variance 1, which keep 0.8, 0.4, 0.2, ... of themselves in each step."""
+    decays = [0.8 / 2**column for column in range(d)]
+    columns = [lfilter([(1 - decay**2) ** 0.5], [1, -decay], torch.randn(n, dtype=torch.float64)) for decay in decays]
+    return torch.stack([torch.from_numpy(column) for column in columns], 1).to(device)
+
+
+def spectrum(n: int, d: int, device: torch.device, peers: tuple[str, ...], **settings: object) -> Contenders:
+    """In float64, as kooplearn computes. Its estimators all need a rank."""
+
+    def theirs(estimator: type, **options: object) -> Tensor:
+        model = estimator(RANK, kernel="rbf", gamma=0.5 / d, alpha=RIDGE, random_state=0, **options)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return torch.from_numpy(model.fit(array).eig()).abs().topk(MODES).values
+
+    states, model = autoregression(n, d, device), Koopman(Gaussian(d**0.5), ridge=RIDGE, **settings).to(device)
+    array = states.cpu().numpy()
+    estimators = {
+        "arpack": partial(theirs, KernelRidge, eigen_solver="arpack"),
+        "randomized": partial(theirs, KernelRidge, eigen_solver="randomized"),
+        "Nystroem": partial(theirs, NystroemKernelRidge, n_centers=100, eigen_solver="dense"),
+    }
+    return {
+        OURS: lambda: model.fit(states).eigenvalues(MODES).abs(),
+        **{f"kooplearn {name}": estimators[name] for name in peers},
+    }
+
+
+def training_step(n: int, device: torch.device) -> Contenders:
+    """A forecast's error, and its gradient in the trajectory, through ``context=``."""
+
+    def twin(states: Tensor) -> Tensor:
+        x, y = states[:-1], states[1:]
+        lower = torch.linalg.cholesky(gram(x, x) + (n - 1) * 1e-2 * torch.eye(n - 1, device=device))
+        return (
+            (gram(held_out[:-1], x) @ torch.cholesky_solve(y - y.mean(0), lower) + y.mean(0) - held_out[1:])
+            .square()
+            .mean()
+        )
+
+    states, held_out = autoregression(2 * n, 4, device).float().chunk(2)
+    model, gram = Koopman(Gaussian(2.0), ridge=1e-2).to(device), dense.gaussian(2.0)
+    ours = dense.step(lambda states: (model(held_out[:-1], context=states) - held_out[1:]).square().mean(), states)
+    return {OURS: ours, "dense": dense.step(twin, states)}
+
+
+def cases(device: torch.device) -> Iterator[Case]:
+    exact, every = ("arpack", "randomized"), ("arpack", "randomized", "Nystroem")
+    yield Case("Koopman n=5000 d=1", partial(spectrum, 5000, 1, device, every), 3, tolerance=1e-2)
+    yield Case("Koopman n=200 d=1, rank 6", partial(spectrum, 200, 1, device, exact, rank=RANK), tolerance=1e-2)
+    for d in (2, 8):
+        yield Case(f"Koopman n=5000 d={d}, rank 6", partial(spectrum, 5000, d, device, exact, rank=RANK), 3, 1e-2)
+    landmarks = partial(spectrum, 200_000, 2, device, ("Nystroem",), rank=RANK, solver=Nystrom(100))
+    yield Case("Koopman n=200000 d=2, 100 landmarks", landmarks, tolerance=2e-2)
+    for n in (128, 4096):
+        yield Case(f"Koopman training step n={n} d=4", partial(training_step, n, device))

@@ -1,0 +1,259 @@
+"""The Koopman operator of a dynamical system, and its Perron-Frobenius adjoint."""
+
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from torchkme._inputs import (
+    ArrayLike,
+    as_sample,
+    check_finite,
+    check_positive,
+    working_dtype,
+)
+from torchkme.embedding import Embedding
+from torchkme.embedding._values import Observable, check_count, values_at
+from torchkme.features._nystrom import widened
+from torchkme.gram import spread_rows
+from torchkme.kernels import Kernel
+from torchkme.nn.operators._fitted import FittedModule, State, as_scalar, check_ridge, exact_solver, resolved, solvable
+from torchkme.nn.operators._koopman_estimates import FiniteEstimate, GramEstimate, on_centres, spanning_rows
+from torchkme.nn.operators._koopman_pairs import Pairs, Trajectories, as_pairs
+from torchkme.nn.operators._regression import cross_gram
+from torchkme.solvers import Cholesky, Nystrom, Solver
+from torchkme.solvers._automatic import DENSE_ROWS
+
+Estimate: TypeAlias = FiniteEstimate | GramEstimate
+
+_MOST_CENTRES = 1024  # beyond so many, a dense eigenproblem is slower than Gram products
+_FACTOR_ENTRIES = 2**27
+_RESIDUAL_LANDMARKS, _RESIDUAL_RIDGE = 100, 1e-4
+
+
+class _State(State):
+    kernel: Kernel
+    states: Tensor
+    is_start: Tensor
+    lag: Tensor
+    ridge: Tensor
+    rank: Tensor | None
+    landmarks: Tensor | None
+
+    @property
+    def pairs(self) -> Pairs:
+        return Pairs(self.states, self.is_start, int(self.lag))
+
+
+class Koopman(FittedModule[_State]):
+    """The linear operator that takes an observable g to its forecast, ``E[g(X[t + lag]) | X[t] = x]``.
+
+    Its eigenfunctions with eigenvalues near 1 are the system's slow modes. It factorises at the first query.
+
+    Args:
+        kernel: A positive definite kernel; by default a Gaussian with the median bandwidth.
+        ridge: A number, or a scalar tensor or parameter. Systems read ``K + n ridge I``.
+        rank: Gives the reduced-rank estimate. Take two more than the modes that you want.
+        lag: The number of rows from a state to its successor.
+        solver: ``Nystrom(landmarks)`` approximates, in time linear in n. Otherwise the estimate is exact, and the
+            solver serves those kernels whose numerical rank on the states is high.
+
+    Shape:
+        A trajectory is (time, d), or (time,) for scalars. Spectra are complex, by falling modulus.
+        ``context`` is a trajectory, a list of them, or a tuple ``(x, y)`` of explicit pairs.
+
+    Example:
+        >>> x = torch.randn(5000)
+        >>> Koopman().fit(x, 0.8 * x + 0.6 * torch.randn(5000)).eigenvalues(2).abs().round(decimals=1)
+        tensor([1.0000, 0.8000])
+    """
+
+    state_type = _State
+
+    def __init__(
+        self,
+        kernel: Kernel | None = None,
+        *,
+        ridge: Tensor | float = 1e-4,
+        rank: int | None = None,
+        lag: int = 1,
+        solver: Solver | Nystrom | None = None,
+    ) -> None:
+        super().__init__()
+        self.kernel, self.ridge = solvable(kernel), check_ridge(ridge)
+        self.rank, self.lag = None if rank is None else check_count(rank, "rank"), check_count(lag, "lag")
+        self.solver = solver if isinstance(solver, Nystrom | None) else exact_solver(solver)
+
+    def fit(self, trajectory: Trajectories, successors: ArrayLike | None = None) -> "Koopman":
+        """Stores one trajectory, a list of them, or states and their ``successors``. No pair spans two trajectories."""
+        return self._fit(trajectory, successors)
+
+    def forward(self, x_new: ArrayLike, steps: int = 1, g: Observable | None = None, context: Any = None) -> Tensor:
+        """The forecast of ``g``, by default of the state, ``steps`` lags after each of q states: (q, ...)."""
+        state, estimate = self._estimate(context)
+        x_new, values = as_sample(x_new, "x_new"), values_at(state.pairs.y, g, "g")
+        columns = _real_columns(values).to(working_dtype(state.states, values.real))
+        # A constant is its own forecast, but a bounded kernel only approximates one, so the mean goes around the fit.
+        level = columns.mean(0) if state.kernel.is_bounded else 0
+        coefficients = estimate.pull_back(columns - level, check_count(steps, "steps"))
+        forecast = cross_gram(state.kernel, x_new, estimate.centres, "x_new") @ coefficients + level
+        forecast = forecast.to(working_dtype(x_new, columns))
+        return (_complex_columns(forecast) if values.is_complex() else forecast).reshape(-1, *values.shape[1:])
+
+    def evolve(self, g: Observable | None = None, steps: int = 1, context: Any = None) -> Embedding:
+        """The operator applied ``steps`` times to a real ``g``: an RKHS function, or a batch if g has columns.
+
+        Away from the data it falls to 0, where a forecast falls back to the mean of g.
+        """
+        state, estimate = self._estimate(context)
+        values = values_at(state.pairs.y, g, "g")
+        if values.is_complex():
+            raise ValueError(f"g must be real here, got {values.dtype}. Evolve its real and imaginary parts.")
+        coefficients = estimate.pull_back(_real_columns(values), check_count(steps, "steps"))
+        return Embedding(state.kernel, estimate.centres, coefficients.T if values.ndim > 1 else coefficients[:, 0])
+
+    def propagate(self, distribution: Embedding | ArrayLike, steps: int = 1, context: Any = None) -> Embedding:
+        """The adjoint: where a sample, or an embedding's atoms and weights, will be ``steps`` lags later.
+
+        The result has signed weights on the training successors, and the fitted kernel.
+        """
+        state, estimate = self._estimate(context)
+        if not isinstance(distribution, Embedding):
+            distribution = Embedding(state.kernel, as_sample(distribution, "distribution"))
+        gram = widened(cross_gram(state.kernel, distribution.atoms, estimate.centres, "distribution"))
+        values = gram.T @ torch.atleast_2d(distribution.weights).T
+        weights = estimate.push_forward(values, check_count(steps, "steps")).T.reshape(*distribution.batch_shape, -1)
+        return Embedding(state.kernel, state.pairs.y, weights.to(working_dtype(distribution.weights, state.states)))
+
+    def eigenvalues(self, count: int, context: Any = None) -> Tensor:
+        """The ``count`` largest in modulus. With ``context`` they are differentiable, to train an encoder on."""
+        state, estimate = self._estimate(context, spectral=True)
+        return _eigenpairs(state, estimate, count)[0].to(working_dtype(state.states).to_complex(), copy=True)
+
+    def timescales(self, count: int, dt: float = 1.0, context: Any = None) -> Tensor:
+        """The time in which each mode decays by the factor e, where rows are ``dt`` apart; inf if it does not."""
+        state, estimate = self._estimate(context, spectral=True)
+        rates = -_eigenpairs(state, estimate, count)[0].abs().log() / (int(state.lag) * check_positive(dt, "dt"))
+        lasting = rates <= 0
+        return (
+            rates.masked_fill(lasting, 1).reciprocal().masked_fill(lasting, torch.inf).to(working_dtype(state.states))
+        )
+
+    def eigenfunctions(self, count: int, x_new: ArrayLike) -> Tensor:
+        """Their (q, count) values. On the training states each has mean square 1, and its largest value is positive."""
+        x_new = as_sample(x_new, "x_new")
+        return self._modes(count, x_new, "x_new").to(working_dtype(x_new, self._state().states).to_complex())
+
+    def residuals(
+        self, count: int, trajectory: Trajectories, successors: ArrayLike | None = None, *, deterministic: bool = False
+    ) -> Tensor:
+        """For each mode f, the relative size of ``E[f(y) | x] - eigenvalue f(x)`` on held-out data.
+
+        Above about 0.15, suspect a spurious mode. The expectation is a ridge regression, which removes the noise
+        of the dynamics; for a ``deterministic`` system, ``f(y)`` itself gives a sharper test.
+        """
+        state, estimate = self._estimate(None)
+        pairs = as_pairs(trajectory, successors, int(state.lag))
+        check_finite(trajectory=pairs.states)
+        modes = pairs._replace(states=self._modes(count, pairs.states, "trajectory"))
+        errors = modes.y - _eigenpairs(state, estimate, count)[0] * modes.x
+        if not deterministic:
+            errors = _smoothed(state.kernel, pairs, errors)
+        sizes = [torch.linalg.vector_norm(part, dim=0) for part in (errors, modes.x)]
+        return (sizes[0] / sizes[1]).masked_fill(sizes[1] == 0, torch.inf).to(working_dtype(state.states))
+
+    def extra_repr(self) -> str:
+        ridge = self.ridge.item() if isinstance(self.ridge, Tensor) else self.ridge
+        return f"ridge={ridge}, rank={self.rank}, lag={self.lag}, solver={self.solver}"
+
+    def _parse(self, *data: Any) -> dict[str, Tensor]:
+        trajectory, successors = data[0], (*data, None)[1]
+        if len(data) > 2 or (successors is not None and self.lag != 1):
+            raise ValueError(
+                f"Explicit pairs are two samples, x and y, and need lag=1; got {len(data)} and lag={self.lag}. "
+                "Give several trajectories as a list."
+            )
+        pairs = as_pairs(trajectory, successors, self.lag)
+        return {"trajectory": pairs.states, "is_start": pairs.is_start}
+
+    def _solve(self, trajectory: Tensor, is_start: Tensor) -> _State:
+        return _State(
+            kernel=resolved(self.kernel, trajectory),
+            states=trajectory,
+            is_start=is_start,
+            lag=torch.tensor(self.lag),
+            ridge=as_scalar(self.ridge),
+            rank=None if self.rank is None else torch.tensor(self.rank),
+            landmarks=self.solver.landmarks_for(trajectory) if isinstance(self.solver, Nystrom) else None,
+        )
+
+    def _estimate(self, context: Any, spectral: bool = False) -> tuple[_State, Estimate]:
+        state = self._state(context if isinstance(context, tuple | None) else (context,))
+        solver = None if isinstance(self.solver, Nystrom) else self.solver
+        if context is None:
+            return state, state.cached("estimate", lambda: _stored_estimate(state, solver))
+        if not spectral and state.rank is None and state.landmarks is None:
+            return state, GramEstimate(state.kernel, state.pairs, state.ridge, solver, wide=False)
+        estimate = _finite_estimate(state, DENSE_ROWS**2 // len(state.states))
+        if estimate is None:
+            raise ValueError(
+                f"A differentiable spectrum of {len(state.states)} states is too large under {state.kernel}. "
+                f"Use solver=Nystrom(landmarks), or a context of at most {DENSE_ROWS} states."
+            )
+        return state, estimate
+
+    def _modes(self, count: int, points: Tensor, name: str) -> Tensor:
+        state, estimate = self._estimate(None)
+
+        def at(points: Tensor, coefficients: Tensor) -> Tensor:
+            return _complex_columns(
+                cross_gram(state.kernel, points, estimate.centres, name) @ _real_columns(coefficients)
+            )
+
+        def normalised() -> Tensor:
+            coefficients = _eigenpairs(state, estimate, count)[1]
+            values = at(state.pairs.x, coefficients)
+            scales = values.gather(0, values.abs().argmax(0, keepdim=True)).sgn() * values.abs().square().mean(0).sqrt()
+            return coefficients / scales.masked_fill(scales == 0, 1)
+
+        return at(points, state.cached(f"modes {count}", normalised))
+
+
+def _finite_estimate(state: _State, most: int) -> FiniteEstimate | None:
+    """On the landmarks, or exactly on at most ``most`` of the states."""
+    pool, most = (state.states, max(most, 1)) if state.landmarks is None else (state.landmarks, len(state.landmarks))
+    centres = spanning_rows(state.kernel, pool, state.ridge, most)
+    rank = None if state.rank is None else int(state.rank)
+    return None if centres is None else on_centres(state.kernel, state.pairs, centres, state.ridge, rank)
+
+
+def _stored_estimate(state: _State, solver: Solver | None) -> Estimate:
+    if finite := _finite_estimate(state, min(_MOST_CENTRES, _FACTOR_ENTRIES // len(state.states))):
+        return finite
+    if solver is None and state.is_start.sum() <= DENSE_ROWS:  # many solves repay a factorisation
+        solver = Cholesky()
+    estimate = GramEstimate(state.kernel, state.pairs, state.ridge, solver, wide=True)
+    return estimate if state.rank is None else estimate.reduced(int(state.rank))
+
+
+def _eigenpairs(state: _State, estimate: Estimate, count: int) -> tuple[Tensor, Tensor]:
+    count = check_count(count, "count", int(state.is_start.sum()))
+    return state.cached(f"eigenpairs {count}", lambda: estimate.eigenpairs(count))
+
+
+def _smoothed(kernel: Kernel, pairs: Pairs, values: Tensor) -> Tensor:
+    """The ridge fit on x of complex values, one row for each pair."""
+    x, ridge = pairs.x, as_scalar(_RESIDUAL_RIDGE)
+    landmarks = x[spread_rows(min(_RESIDUAL_LANDMARKS, len(x)), len(x), x.device)]
+    centres = spanning_rows(kernel, landmarks, ridge, len(landmarks))
+    estimate = on_centres(kernel, pairs, landmarks if centres is None else centres, ridge, None)
+    return _complex_columns(estimate.gram @ estimate.pull_back(_real_columns(values), 1))
+
+
+def _real_columns(values: Tensor) -> Tensor:
+    real = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
+    return real.reshape(len(values), -1)
+
+
+def _complex_columns(columns: Tensor) -> Tensor:
+    return torch.complex(columns[:, 0::2], columns[:, 1::2])

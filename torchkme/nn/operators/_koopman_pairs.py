@@ -1,0 +1,56 @@
+"""Trajectories in their usual forms, as pairs of a state and its successor."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+from torchkme._inputs import ArrayLike, as_comparable, as_paired, as_sample, as_tensor
+from torchkme.embedding._values import without_half
+
+Trajectories: TypeAlias = ArrayLike | Sequence[ArrayLike]
+
+
+class Pairs(NamedTuple):
+    """Trajectories laid end to end. Each row that ``is_start`` has its successor ``lag`` rows on."""
+
+    states: Tensor
+    is_start: Tensor
+    lag: int
+
+    @property
+    def x(self) -> Tensor:
+        return self.states[self.is_start]
+
+    @property
+    def y(self) -> Tensor:
+        return self.states[self.is_start.roll(self.lag)]
+
+
+def as_pairs(trajectory: Trajectories, successors: ArrayLike | None, lag: int) -> Pairs:
+    if successors is not None:  # each pair is a trajectory of two states
+        names = ("trajectory", "successors")
+        x, y = map(without_half, as_paired(*as_comparable(trajectory, successors, names), names))
+        return Pairs(torch.stack([x, y], 1).flatten(0, 1), torch.arange(2 * len(x), device=x.device) % 2 == 0, 1)
+    parts = [without_half(part) for part in _trajectories(trajectory)]
+    for index, part in enumerate(parts):
+        as_comparable(parts[0], part, ("trajectory[0]", f"trajectory[{index}]"), min_rows=0)
+    if (longest := max(map(len, parts))) <= lag:
+        raise ValueError(f"trajectory needs more than lag={lag} states to give a pair, got {longest}.")
+    is_start = torch.cat([torch.arange(len(part), device=part.device) < len(part) - lag for part in parts])
+    return Pairs(torch.cat(parts), is_start, lag)
+
+
+def _trajectories(given: Trajectories) -> list[Tensor]:
+    if not isinstance(given, list | tuple) or not given or as_tensor(given[0]).ndim == 0:
+        return [as_sample(given, "trajectory")]
+    shapes = {as_tensor(part).shape for part in given}
+    if len(shapes) == 1 and len(shape := shapes.pop()) == 1 and len(given) > shape[0]:
+        if isinstance(given[0], list | tuple):  # nested numbers are one sample, as everywhere else
+            return [as_sample(given, "trajectory")]
+        raise ValueError(
+            f"trajectory is a list of {len(given)} vectors of length {shape[0]}. If they are successive states, pass "
+            "torch.stack(trajectory); if each is a trajectory of scalars, give it the shape (time, 1)."
+        )
+    return [as_sample(part, f"trajectory[{index}]", min_rows=0) for index, part in enumerate(given)]
