@@ -11,6 +11,8 @@ from tqdm.auto import tqdm
 from torchkme.solvers._base import Attempt, Matrix, Solver
 from torchkme.solvers._preconditioner import nystrom_preconditioner
 
+_Map = Callable[[Tensor], Tensor]
+
 _MARGIN = 0.7  # the recurrence's residual drifts from the true one
 
 
@@ -47,12 +49,15 @@ class ConjugateGradient(Solver):
         def multiply(vectors: Tensor) -> Tensor:
             return (matrix @ vectors).add_(vectors, alpha=shift)
 
-        return partial(iterate, multiply, precondition, self.max_iterations, self.progress)
+        return partial(self._iterate, multiply, precondition)
+
+    def _iterate(self, multiply: _Map, precondition: _Map, right: Tensor, goal: float) -> tuple[Tensor, int]:
+        return iterate(multiply, precondition, self.max_iterations, self.progress, right, goal)
 
 
 def iterate(
-    multiply: Callable[[Tensor], Tensor],
-    precondition: Callable[[Tensor], Tensor],
+    multiply: _Map,
+    precondition: _Map,
     max_iterations: int,
     progress: bool,
     right: Tensor,
@@ -64,7 +69,8 @@ def iterate(
     target = residual.square().sum(0) * (_MARGIN * goal) ** 2
     solution, direction, previous = torch.zeros_like(right), torch.zeros_like(right), torch.ones_like(scale)
     for iteration in tqdm(count(), desc="Conjugate gradients") if progress else count():
-        if iteration == max_iterations or not (residual.square().sum(0) > target).any():
+        unfinished = (residual.square().sum(0) > target) & (previous > 0)  # past a negative energy lies only rounding
+        if iteration == max_iterations or not unfinished.any():
             break
         preconditioned = precondition(residual)
         energy = (residual * preconditioned).sum(0)

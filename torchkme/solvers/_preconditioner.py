@@ -10,6 +10,7 @@ from torchkme.solvers._base import Matrix
 from torchkme.solvers._cholesky import cholesky_solve, shifted_cholesky
 
 _BLOCK = 64  # pivots drawn at once
+_LIFT = 32  # roundings of the identity, without which cancellation could turn the largest directions negative
 
 
 def nystrom_preconditioner(matrix: Matrix, shift: float, rank: int) -> Callable[[Tensor], Tensor] | None:
@@ -25,7 +26,8 @@ def nystrom_preconditioner(matrix: Matrix, shift: float, rank: int) -> Callable[
     lower = shifted_cholesky(row_products(factor), max(shift + unexplained / n, rounding))
     if lower is None:
         return None
-    return lambda vectors: torch.addmm(vectors, factor.mT, cholesky_solve(lower, factor @ vectors), alpha=-1)
+    lift = 1 + _LIFT * torch.finfo(matrix.dtype).eps
+    return lambda vectors: vectors.addmm(factor.mT, cholesky_solve(lower, factor @ vectors), beta=lift, alpha=-1)
 
 
 def row_products(rows: Tensor) -> Tensor:
