@@ -10,6 +10,7 @@ from torch._functorch.utils import unwrap_dead_wrappers
 from torch.autograd import forward_ad
 
 _Result = TypeVar("_Result")
+_Callable = TypeVar("_Callable", bound=Callable[..., Any])
 
 
 class Function(torch.autograd.Function):
@@ -33,6 +34,24 @@ def is_plain(tensors: Sequence[Tensor]) -> bool:
         if torch._C._dispatch_isTensorSubclassLike(tensor) or tensor._is_zerotensor() or tensor.is_neg():
             return False
     return True
+
+
+def is_transformed() -> bool:
+    """Whether ``torch.compile``, ``torch.func`` or forward mode is at work."""
+    return (
+        torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    )
+
+
+def is_recomputing() -> bool:
+    """Whether this forward call comes from inside a backward pass, as under activation checkpointing."""
+    return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1
+
+
+def constant_when_compiled(function: _Callable) -> _Callable:
+    """``torch.compiler.assume_constant_result``, without its import of Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
 
 
 def below_autograd(operator: Callable[..., _Result], *args: Any) -> _Result:

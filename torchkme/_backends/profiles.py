@@ -4,6 +4,8 @@ import ast
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
+import torch
+
 
 class Profile(NamedTuple):
     """``f(q) = sum_s weights[s] * g(rates[s] * q)``, where ``g(z)`` is, by family:
@@ -36,7 +38,17 @@ class Profile(NamedTuple):
 
     def encode(self) -> str:
         """Text is a constant to ``torch.compile``, which would turn the floats into symbols."""
-        return f"{(self.family, self.power, self.offset, self.weights, self.rates)}"
+        weights, rates = tuple([_fixed(w) for w in self.weights]), tuple([_fixed(rate) for rate in self.rates])
+        return f"{(self.family, _fixed(self.power), _fixed(self.offset), weights, rates)}"
+
+
+def _fixed(number: float) -> float:
+    """The number itself, also where ``torch.compile(dynamic=True)`` has made a symbol of it."""
+    if not torch.compiler.is_compiling():
+        return number
+    from torch.fx.experimental.symbolic_shapes import guard_scalar  # slow to load
+
+    return guard_scalar(number)
 
 
 @lru_cache(maxsize=1024)

@@ -3,7 +3,8 @@
 from torch import Tensor
 
 from torchkme._backends.profiles import IDENTITY
-from torchkme._backends.terms import Factor, Pairs, Term, Terms
+from torchkme._backends.terms import Factor, Pairs, Term, Terms, to_slots, to_tensors
+from torchkme._inputs import widest_dtype
 
 
 def scaled(terms: Terms, gain: Tensor) -> Terms:
@@ -34,6 +35,12 @@ def multiplied(left: Terms, right: Terms) -> Terms:
         part = part if other.pairs == "all" else restricted(part, other.pairs)
         terms += part if other.gain is None else scaled(part, other.gain)
     return terms
+
+
+def widened(terms: Terms) -> Terms:
+    """The same terms in float64, for formulas whose parts cancel."""
+    slots, operands = to_slots(terms)
+    return to_tensors(slots, [operand.to(widest_dtype(operand.device)) for operand in operands])
 
 
 def _common_pairs(first: Pairs, second: Pairs) -> Pairs | None:

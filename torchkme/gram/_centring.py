@@ -9,7 +9,29 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from torchkme._backends.terms import Pairs, Term, Terms
+from torchkme._backends.profiles import ZERO
+from torchkme._backends.terms import Factor, Pairs, Term, Terms
+
+
+def offset_factor(offsets: Tensor) -> Factor:
+    """The symmetric matrix ``-a_i - a_j``, for (n, 1) offsets a."""
+    return Factor("dot", ZERO, offsets, offsets, x_offset=offsets, y_offset=offsets)
+
+
+def centred(terms: Terms, offsets_of: Callable[[Terms], Tensor]) -> Terms:
+    """Symmetric terms of tensors, each less the offsets that ``offsets_of`` finds for it.
+
+    Tiles centre single factors only. A product of several gets a term of its own for the offsets, and the
+    two cancel, so give it in float64.
+    """
+    result: Terms = ()
+    for term in terms:
+        offsets = offsets_of((Term(term.factors),))
+        if len(term.factors) == 1:
+            result += (Term((term.factors[0]._replace(x_offset=offsets, y_offset=offsets),), *term[1:]),)
+        else:
+            result += (term, Term((offset_factor(offsets),), *term[1:]))
+    return result
 
 
 def centring_offsets(row_sums: Tensor, pairs: Pairs) -> Tensor:

@@ -15,15 +15,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchkme._autograd import Function, batch_first, below_autograd, is_plain, saved_primals
+from torchkme._autograd import Function, batch_first, below_autograd, is_plain, is_transformed, saved_primals
 from torchkme._backends.profiles import IDENTITY
 from torchkme._backends.terms import Factor, Term, encode, plan_of
 from torchkme.gram._centring import centring_offsets, with_offsets
-from torchkme.gram._ops import dense_op, form_op, library, product_op, run_form
+from torchkme.gram._ops import _product, dense_op, form_op, library, product_op, run_form
 from torchkme.gram._tangents import differentiate
 
 
 def product(spec: str, backend: str, vectors: Tensor, *operands: Tensor) -> Tensor:
+    tensors = (vectors, *operands)
+    if not _tracked(tensors) and not is_transformed() and is_plain(tensors):
+        return _product(spec, backend, vectors, list(operands))
     result: Tensor = _Product.call(spec, backend, vectors, *operands)
     return result
 

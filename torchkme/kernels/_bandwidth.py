@@ -9,8 +9,11 @@ from torch import Tensor, nn
 from torchkme._inputs import ArrayLike, as_floating, check_positive, on_device, widest_dtype
 from torchkme.gram import Factor, Profile, Term, median_distance
 from torchkme.kernels._base import Blocks, Kernel, register_positive
+from torchkme.kernels._running import RunningMedian
 
-Bandwidth: TypeAlias = float | ArrayLike | Literal["median", "median_per_feature"]
+Bandwidth: TypeAlias = float | ArrayLike | Literal["median", "median_per_feature", "running_median"]
+
+_RULES = ("median", "median_per_feature", "running_median")
 
 
 def as_points(samples: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -31,7 +34,8 @@ class RadialKernel(Kernel):
     Args:
         bandwidth: A positive number, one number per feature, ``"median"`` (of the non-zero distances between
             rows) or ``"median_per_feature"`` (for columns in different units). A median is taken anew in each
-            call, without gradient, until :meth:`resolve` fixes it.
+            call, without gradient, until :meth:`resolve` fixes it. ``"running_median"`` is a moving average of
+            the medians: each call in ``train()`` mode moves it a tenth of the way, and ``eval()`` holds it still.
         learnable: Multiplies the bandwidth by ``exp(log_stretch)``, a parameter that starts at 0.
         scales: The kernel is the mean over the bandwidths ``s * scale``, all evaluated in one sweep.
     """
@@ -50,12 +54,15 @@ class RadialKernel(Kernel):
         self.profile = shape._replace(weights=weights, rates=rates).encode()
 
         self.rule = bandwidth if isinstance(bandwidth, str) else None
+        if isinstance(bandwidth, int | float):  # which torch.compile may have made a symbol
+            bandwidth = torch.ones((), dtype=torch.float64) * bandwidth
         if self.rule is None:
             register_positive(self, "base_bandwidth", bandwidth, "bandwidth")
-        elif self.rule in ("median", "median_per_feature"):
+        elif self.rule in _RULES:
             self.register_buffer("base_bandwidth", None)
         else:
-            raise ValueError(f"bandwidth must be a number, 'median' or 'median_per_feature', got {bandwidth!r}.")
+            raise ValueError(f"bandwidth must be a number or one of {_RULES}, got {bandwidth!r}.")
+        self.running = RunningMedian() if self.rule == "running_median" else None
         size = () if self.base_bandwidth is None else self.base_bandwidth.shape
         if len(size) > 1:
             raise ValueError(f"bandwidth must be a number or one per feature, got shape {tuple(size)}.")
@@ -68,12 +75,17 @@ class RadialKernel(Kernel):
     @property
     def bandwidth(self) -> Any:
         """The current bandwidth as a tensor, or the name of the median rule while unresolved."""
-        return self.rule if self.base_bandwidth is None else self._stretched(self.base_bandwidth)
+        base = self.base_bandwidth
+        if base is None and self.running is not None and self.running.median > 0:
+            base = self.running.median
+        return self.rule if base is None else self._stretched(base)
 
     def metric(self, points: Sequence[Tensor]) -> Tensor:
         """``1 / s^2`` for these floating points, on their device."""
         base = self.base_bandwidth
-        bandwidth = self._stretched(self._median(points) if base is None else base)
+        if base is None:
+            base = self._median(points) if self.running is None else self.running(self._median(points))
+        bandwidth = self._stretched(base)
         if bandwidth.ndim and bandwidth.shape[0] not in (1, points[0].shape[1]):
             raise ValueError(
                 f"bandwidth has {bandwidth.shape[0]} entries but the points have shape {tuple(points[0].shape)}. "
@@ -95,11 +107,12 @@ class RadialKernel(Kernel):
         return on_device(stretch.to(widest_dtype(stretch.device)).exp(), base.device) * base
 
     def _median(self, points: Sequence[Tensor]) -> Tensor:
-        return median_distance(points if self.rule == "median" else [part.mT[..., None] for part in points])
+        return median_distance([part.mT[..., None] for part in points] if self.rule == "median_per_feature" else points)
 
     def _fix_medians(self, *samples: Tensor) -> None:
         if self.base_bandwidth is None:
-            self.base_bandwidth = self._median(as_points(samples))
+            median = self._median(as_points(samples))
+            self.base_bandwidth = median if self.running is None else self.running.current(median)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         # A median that was fixed before saving has no buffer to land in yet.

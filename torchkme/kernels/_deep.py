@@ -1,3 +1,54 @@
 """Deep kernels."""
 
-__all__: list[str] = []
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from torchkme._inputs import as_sample
+from torchkme.kernels._base import Blocks, Kernel
+from torchkme.kernels._default import kernel_or_default
+
+__all__ = ["Deep"]
+
+
+class Deep(Kernel):
+    """``kernel(encoder(x), encoder(y))``. The encoder's parameters are the kernel's, and receive its gradients.
+
+    An encoder can map different points to the same features, so this is not characteristic by itself.
+    ``Deep(encoder) * Gaussian() + 0.1 * Gaussian()`` is.
+
+    Args:
+        encoder: A module or function from (n, d) rows to (n, e) features. It sees all samples of a call as one
+            batch, so that batch normalisation cannot hide a difference between them. For images, flatten the
+            rows and start the encoder with ``torch.nn.Unflatten``.
+        kernel: The kernel on the features. By default a Gaussian with their median distance for its bandwidth.
+
+    Example:
+        >>> kernel = Deep(torch.nn.Linear(10, 3), Gaussian(1.0))
+        >>> kernel(torch.randn(100, 10)).shape
+        torch.Size([100, 100])
+    """
+
+    def __init__(self, encoder: Callable[[Tensor], Tensor], kernel: Kernel | None = None) -> None:
+        super().__init__()
+        if not callable(encoder) or isinstance(encoder, Kernel):
+            raise TypeError(f"encoder must be a module or function that maps rows to features, got {encoder!r}.")
+        self.encoder, self.kernel = encoder, kernel_or_default(kernel, own=True)
+        self.is_bounded, self.is_positive_definite = self.kernel.is_bounded, self.kernel.is_positive_definite
+        self.is_conditionally_positive = self.kernel.is_conditionally_positive
+
+    def blocks(self, *samples: Tensor) -> Blocks:
+        return self.kernel.blocks(*self._features(samples))
+
+    def _fix_medians(self, *samples: Tensor) -> None:
+        if not self.is_resolved:
+            with torch.no_grad():
+                self.kernel._fix_medians(*self._features(samples))
+
+    def _features(self, samples: Sequence[Tensor]) -> Sequence[Tensor]:
+        rows = torch.cat(list(samples)) if len(samples) > 1 else samples[0]
+        features = as_sample(self.encoder(rows), "encoder(x)")
+        if features.shape[0] != rows.shape[0]:
+            raise ValueError(f"encoder must keep the rows, but maps {tuple(rows.shape)} to {tuple(features.shape)}.")
+        return features.split([sample.shape[0] for sample in samples]) if len(samples) > 1 else [features]

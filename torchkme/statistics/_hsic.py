@@ -1,11 +1,30 @@
 """Hilbert-Schmidt independence criterion, and its normalised form."""
 
+from collections.abc import Sequence
+from functools import partial
+
+import torch
 from torch import Tensor
 
-from torchkme._inputs import ArrayLike, as_floating, as_paired, working_dtype
-from torchkme.gram import LazyGram, Pairs, Terms, form, multiplied, restricted
+from torchkme._distributed import LOCAL, Group, Reducer, reducer_for
+from torchkme._inputs import ArrayLike, as_floating, as_paired, as_probabilities, working_dtype
+from torchkme.gram import (
+    IDENTITY,
+    Factor,
+    LazyGram,
+    Pairs,
+    Term,
+    Terms,
+    centred,
+    centring_offsets,
+    multiplied,
+    restricted,
+    value_and_gradients,
+    widened,
+)
 from torchkme.kernels import Kernel, Linear
 from torchkme.kernels._default import kernel_or_default
+from torchkme.statistics._covariance import linear_hsic
 
 
 def hsic(
@@ -15,6 +34,9 @@ def hsic(
     kernel_y: Kernel | None = None,
     *,
     unbiased: bool = False,
+    weights: ArrayLike | None = None,
+    distributed: bool = False,
+    group: Group = None,
 ) -> Tensor:
     """The dependence between paired samples, ``tr(K H L H) / n^2``. Near 0 when they are independent.
 
@@ -24,15 +46,29 @@ def hsic(
         kernel_x: By default a Gaussian whose bandwidth is the median distance in x.
         kernel_y: The same for y. Use ``Delta()`` for labels.
         unbiased: The U-statistic, which needs 4 rows and can be negative.
+        weights: One weight per row, scaled to sum to 1, so that weight 2 equals a repeated row. For the biased
+            estimator only. The median ignores weights.
+        distributed: The value of the global batch; see :func:`mmd2`.
+        group: The process group for that.
 
     Example:
         >>> hsic([0.0, 1.0], [0.0, 1.0], Gaussian(1.0), Gaussian(1.0))
         tensor(0.0387)
     """
+    reducer = reducer_for(distributed, group)
+    if distributed:
+        x, y, weights = reducer.gather(x=x, y=y, weights=weights)
     x, y = as_paired(x, y, min_rows=4 if unbiased else 1)
     kernel_x, kernel_y = kernel_or_default(kernel_x, "kernel_x"), kernel_or_default(kernel_y, "kernel_y")
     positive = kernel_x.is_conditionally_positive and kernel_y.is_conditionally_positive
-    return centred_inner(_gram(kernel_x, x), _gram(kernel_y, y), unbiased, positive and not unbiased)
+    if weights is not None:
+        if unbiased:
+            raise ValueError("weights apply to the biased HSIC only, got unbiased=True. Leave out one of the two.")
+        column = as_probabilities(weights, x, "weights")[:, None]
+        return _weighted_inner(_gram(kernel_x, x), _gram(kernel_y, y), column, positive, reducer)
+    if _both_linear(kernel_x, kernel_y) and not distributed and min(x.shape[1], y.shape[1]) <= x.shape[0]:
+        return linear_hsic([x, y], [(0, 1)], unbiased)[0]
+    return centred_inner(_gram(kernel_x, x), _gram(kernel_y, y), unbiased, positive and not unbiased, reducer)
 
 
 def cka(
@@ -42,37 +78,54 @@ def cka(
     kernel_y: Kernel | None = None,
     *,
     unbiased: bool = False,
+    distributed: bool = False,
+    group: Group = None,
 ) -> Tensor:
     """Centred kernel alignment, ``hsic(x, y) / sqrt(hsic(x, x) hsic(y, y))``. Takes the arguments of :func:`hsic`.
 
     The biased value lies in [0, 1]. It is 0 if either sample is constant.
     """
+    reducer = reducer_for(distributed, group)
+    x, y = reducer.gather(x=x, y=y)
     x, y = as_paired(x, y, min_rows=4 if unbiased else 1)
-    left = _gram(kernel_or_default(kernel_x, "kernel_x"), x)
-    right = _gram(kernel_or_default(kernel_y, "kernel_y"), y)
-    joint = centred_inner(left, right, unbiased, not unbiased)
-    xx, yy = centred_inner(left, left, unbiased), centred_inner(right, right, unbiased)
+    kernel_x, kernel_y = kernel_or_default(kernel_x, "kernel_x"), kernel_or_default(kernel_y, "kernel_y")
     # Constant input leaves rounding over rounding, so it is recognised on the points.
-    flat = (x == x[:1]).all() | (y == y[:1]).all() | (xx <= 0) | (yy <= 0)
-    return joint * (xx.masked_fill(flat, 1).rsqrt() * yy.masked_fill(flat, 1).rsqrt() * ~flat).to(joint.dtype)
+    constant = (x == x[:1]).all() | (y == y[:1]).all()
+    if _both_linear(kernel_x, kernel_y) and not distributed and max(x.shape[1], y.shape[1]) <= x.shape[0]:
+        joint, xx, yy = linear_hsic([x, y], [(0, 1), (0, 0), (1, 1)], unbiased)
+        return _normalised(joint, xx, yy, constant)
+    left, right = _gram(kernel_x, x), _gram(kernel_y, y)
+
+    def formula(left: Terms, right: Terms) -> Tensor:
+        joint = centred_inner(left, right, unbiased, not unbiased, reducer)
+        xx, yy = [centred_inner(matrix, matrix, unbiased, False, reducer) for matrix in (left, right)]
+        return _normalised(joint, xx, yy, constant)
+
+    if not _tiles_can_centre(left + right):
+        return formula(left, right)
+    return reducer.with_shortcut(formula, partial(_cka_and_gradients, unbiased, constant), left, right)
 
 
-def centred_inner(left: Terms, right: Terms, unbiased: bool, nonnegative: bool = False) -> Tensor:
+def centred_inner(
+    left: Terms, right: Terms, unbiased: bool, nonnegative: bool = False, reducer: Reducer = LOCAL
+) -> Tensor:
     """The mean product of two symmetric matrices after centring both."""
-    pairs: Pairs = "distinct" if unbiased else "all"
-    terms = multiplied(left, right)
-    if all(len(term.factors) == 2 for term in terms):
-        centred = [term._replace(pairs=pairs, mean=3 if unbiased else 0, centred=True) for term in terms]
-        return form(centred, nonnegative)
-    # Tiles centre single factors only. For a product of kernels, expand, and let float64 absorb the cancellation.
-    dtype = LazyGram(terms).dtype
-    K, L = LazyGram(restricted(left, pairs)).double(), LazyGram(restricted(right, pairs)).double()
-    n, a, b = K.shape[0], K.sum(1), L.sum(1)
-    if unbiased:
-        value = ((K * L).sum() - 2 * a @ b / (n - 2) + a.sum() * b.sum() / ((n - 1) * (n - 2))) / (n * (n - 3))
-    else:
-        value = ((K * L).sum() - 2 * a @ b / n + a.sum() * b.sum() / n**2) / n**2
-    return (value - value.detach().clamp(max=0) if nonnegative else value).to(dtype)
+    if not _tiles_can_centre(left + right):
+        K, L = _centre(widened(left), unbiased, reducer), _centre(widened(right), unbiased, reducer)
+        return reducer.form(_mean_product(K, L, unbiased), nonnegative).to(LazyGram(left + right).dtype)
+    if reducer is LOCAL:  # the engine finds the offsets, and knows that gradients need not follow them
+        return reducer.form(_mean_product(left, right, unbiased, uncentred=True), nonnegative)
+    K = _centre(left, unbiased, reducer)
+    L = K if right is left else _centre(right, unbiased, reducer)
+    return reducer.form(_mean_product(K, L, unbiased), nonnegative)
+
+
+def _both_linear(kernel_x: Kernel, kernel_y: Kernel) -> bool:
+    return isinstance(kernel_x, Linear) and isinstance(kernel_y, Linear)
+
+
+def _tiles_can_centre(terms: Terms) -> bool:
+    return all(len(term.factors) == 1 for term in terms)
 
 
 def _gram(kernel: Kernel, sample: Tensor) -> Terms:
@@ -80,3 +133,63 @@ def _gram(kernel: Kernel, sample: Tensor) -> Terms:
         sample = as_floating(sample)
         sample = sample - sample.detach().mean(0, dtype=working_dtype(sample))
     return kernel.blocks(sample)(0, 0)
+
+
+def _centre(terms: Terms, unbiased: bool, reducer: Reducer) -> Terms:
+    pairs: Pairs = "distinct" if unbiased else "all"
+    points = terms[0].factors[0].x
+    ones = points.new_ones((points.shape[0], 1), dtype=working_dtype(points))
+    return centred(terms, lambda part: centring_offsets(reducer.product(restricted(part, pairs), ones), pairs))
+
+
+def _mean_product(left: Terms, right: Terms, unbiased: bool, uncentred: bool = False) -> Terms:
+    pairs: Pairs = "distinct" if unbiased else "all"
+    mean = 3 if unbiased else 0
+    return tuple([Term(t.factors, t.gain, t.coefficient, pairs, mean, uncentred) for t in multiplied(left, right)])
+
+
+def _normalised(joint: Tensor, xx: Tensor, yy: Tensor, constant: Tensor) -> Tensor:
+    flat = constant | (torch.minimum(xx, yy) <= 0)
+    return joint * (xx.masked_fill(flat, 1).rsqrt() * yy.masked_fill(flat, 1).rsqrt() * ~flat).to(joint.dtype)
+
+
+def _cka_and_gradients(
+    unbiased: bool, constant: Tensor, wanted: Sequence[Tensor], left: Terms, right: Terms
+) -> list[Tensor]:
+    """With c the normaliser, ``d cka = c d joint - cka (d xx / xx + d yy / yy) / 2``."""
+    K, L = _centre(left, unbiased, LOCAL), _centre(right, unbiased, LOCAL)
+    joint, *gradients = value_and_gradients(_mean_product(K, L, unbiased), wanted, not unbiased)
+    # Holding one copy of the matrix still gives half the gradient of its square, at half the cost.
+    (xx, *x_halves), (yy, *y_halves) = [
+        value_and_gradients(_mean_product(matrix, LazyGram(matrix).detach().terms, unbiased), wanted)
+        for matrix in (K, L)
+    ]
+    flat = constant | (torch.minimum(xx, yy) <= 0)
+    x_scale, y_scale = xx.rsqrt().masked_fill_(flat, 0), yy.rsqrt().masked_fill_(flat, 0)
+    normaliser = x_scale * y_scale
+    value = joint * normaliser
+    x_pull, y_pull = value * x_scale.square(), value * y_scale.square()
+    for gradient, x_half, y_half in zip(gradients, x_halves, y_halves, strict=True):
+        gradient.mul_(normaliser).addcmul_(x_half, x_pull, value=-1).addcmul_(y_half, y_pull, value=-1)
+    return [value, *gradients]
+
+
+def _weighted_inner(left: Terms, right: Terms, weights: Tensor, nonnegative: bool, reducer: Reducer) -> Tensor:
+    """``sum_ij w_i w_j K_ij L_ij`` after centring both matrices under the (n, 1) probabilities w."""
+    matrices = [left, right, (Term((Factor("dot", IDENTITY, weights, weights),)),)]
+
+    def terms(left: Terms, right: Terms, pair_weights: Terms) -> Terms:
+        column = pair_weights[0].factors[0].x
+
+        def offsets(part: Terms) -> Tensor:
+            means = reducer.product(part, column)
+            return means.sub((means * column).sum(), alpha=0.5)
+
+        return multiplied(multiplied(centred(left, offsets), centred(right, offsets)), pair_weights)
+
+    # The total is stationary in the offsets, so the first derivative may take them for constants.
+    return reducer.with_shortcut(
+        lambda *matrices: reducer.form(terms(*matrices), nonnegative),
+        lambda wanted, *matrices: value_and_gradients(terms(*matrices), wanted, nonnegative),
+        *(matrices if _tiles_can_centre(left + right) else [widened(matrix) for matrix in matrices]),
+    ).to(LazyGram(left + right + matrices[2]).dtype)

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
+from torchkme._distributed import Group, reducer_for
 from torchkme._inputs import ArrayLike, as_comparable, as_probabilities
-from torchkme.gram import Terms, averaged, form, restricted, scaled, weighted
+from torchkme.gram import Terms, averaged, restricted, scaled, weighted
 from torchkme.kernels import Kernel
 from torchkme.kernels._default import kernel_or_default
 
@@ -17,6 +18,8 @@ def mmd2(
     unbiased: bool = False,
     x_weights: ArrayLike | None = None,
     y_weights: ArrayLike | None = None,
+    distributed: bool = False,
+    group: Group = None,
 ) -> Tensor:
     """The squared MMD, ``mean k(x, x') + mean k(y, y') - 2 mean k(x, y)``.
 
@@ -27,11 +30,18 @@ def mmd2(
         unbiased: Leaves out the pairs of a point with itself. The result can then be negative.
         x_weights: One weight per row, scaled to sum to 1. The median ignores weights.
         y_weights: The same for y.
+        distributed: Takes the arguments as this rank's rows of one global batch. Every rank must make the call
+            and run its backward pass. Each reduces a share of the pairs and returns the global value.
+        group: The process group for that; by default torch's default one.
 
     Example:
         >>> mmd2([0.0, 1.0], [0.0, 1.0, 2.0], Gaussian(1.0))
         tensor(0.1179)
     """
+    reducer = reducer_for(distributed, group)
+    if distributed:
+        x, x_weights = reducer.gather(x=x, x_weights=x_weights)
+        y, y_weights = reducer.gather(y=y, y_weights=y_weights)
     x, y = as_comparable(x, y, min_rows=2 if unbiased else 1)
     kernel = kernel_or_default(kernel)
     block = kernel.blocks(x, y)
@@ -42,7 +52,7 @@ def mmd2(
         p, q = _weights(x_weights, x, "x_weights"), _weights(y_weights, y, "y_weights")
         terms = _self_terms(block(0, 0), p, unbiased) + weighted(block(0, 1), p, -2 * q)
         terms += _self_terms(block(1, 1), q, unbiased)
-    return form(terms, nonnegative=not unbiased and kernel.is_conditionally_positive)
+    return reducer.form(terms, nonnegative=not unbiased and kernel.is_conditionally_positive)
 
 
 def mmd(x: ArrayLike, y: ArrayLike, kernel: Kernel | None = None) -> Tensor:

@@ -1,5 +1,8 @@
 """Losses and regularisers."""
 
-from torchkme.nn.losses._losses import CKALoss, HSICLoss, MMDLoss
+from torchkme.nn.losses._conditional import ConditionalIndependenceLoss
+from torchkme.nn.losses._dependence import CKALoss, DHSICLoss, HSICLoss
+from torchkme.nn.losses._ksd import KSDLoss
+from torchkme.nn.losses._mmd import MMDLoss
 
-__all__ = ["CKALoss", "HSICLoss", "MMDLoss"]
+__all__ = ["CKALoss", "ConditionalIndependenceLoss", "DHSICLoss", "HSICLoss", "KSDLoss", "MMDLoss"]

@@ -1,0 +1,112 @@
+"""Every loss as a function of two (n, 3) samples, beside a naive float64 twin."""
+
+from functools import cache
+
+import torch
+
+import torchkme as kme
+from tests import oracle
+from torchkme import kernels
+
+
+def gram(x, bandwidth=1.5):
+    return oracle.gaussian(x, x, bandwidth)
+
+
+def ksd2(kernel, x, scores, unbiased=False):
+    """The Stein operator on both arguments of a dense kernel, by automatic differentiation."""
+
+    def k(a, b):
+        return kernel(a[None], b[None])[0, 0]
+
+    def stein(a, g, b, h):
+        da, db = torch.func.grad(k, (0, 1))(a, b)
+        return k(a, b) * (g @ h) + g @ db + h @ da + torch.func.jacrev(torch.func.grad(k), 1)(a, b).trace()
+
+    x, scores, n = x.double(), scores.double(), len(x)
+    matrix = torch.vmap(torch.vmap(stein, (None, None, 0, 0)), (0, 0, None, None))(x, scores, x, scores)
+    return (matrix.sum() - matrix.diagonal().sum()) / (n * (n - 1)) if unbiased else matrix.mean()
+
+
+def dhsic(grams):
+    grams = torch.stack(grams)
+    return grams.prod(0).mean() + grams.mean((1, 2)).prod() - 2 * grams.mean(2).prod(0).mean()
+
+
+def weighted_hsic(K, L, weights):
+    p = weights.double() / weights.sum()
+    return p @ (K * L) @ p - 2 * p @ ((K @ p) * (L @ p)) + (p @ K @ p) * (p @ L @ p)
+
+
+def mmd_power(kernel, x, y):
+    n, H = len(x), kernel(x, x) + kernel(y, y) - kernel(x, y) - kernel(y, x)
+    variance = 4 * H.sum(1).square().sum() / n**3 - 4 * H.sum() ** 2 / n**4
+    return (H.sum() - H.diagonal().sum()) / (n * (n - 1)) / (variance + 1e-8).sqrt()
+
+
+def circe(x, y, z, fit_y, fit_z, ridge, kernel, kernel_y):
+    """With the exact conditional embedding, centred as in KernelRidge."""
+    m, n, K = len(fit_z), len(x), kernel(fit_z, fit_z)
+    identity = torch.eye(m, dtype=K.dtype, device=K.device)
+    H = identity - 1 / m
+    W = 1 / m + (kernel(z, fit_z) - K.mean(0)) @ H @ torch.linalg.inv(H @ K @ H + m * ridge * identity) @ H
+    cross = kernel_y(y, fit_y) @ W.T
+    pairs = kernel(x, x) * kernel(z, z) * (kernel_y(y, y) - cross - cross.T + W @ kernel_y(fit_y, fit_y) @ W.T)
+    return (pairs.sum() - pairs.diagonal().sum()) / (n * (n - 1))
+
+
+def _twin(x, y):
+    return oracle.gaussian(x, y, 1.5)
+
+
+def _log_density(x):
+    return -x.cosh().log().sum(1)
+
+
+@cache
+def table(device, dtype=torch.float64, distributed=False):
+    """name: (our loss, its twin). Modules are made ahead, as a training loop makes them."""
+    k, linear, options = kernels.Gaussian(1.5).to(device), kernels.Linear(), {"distributed": distributed}
+    fixed = torch.randn(20, 3, generator=torch.Generator().manual_seed(1)).to(device, dtype)
+    mmd, median = kme.nn.MMDLoss(k, **options), kme.nn.MMDLoss(unbiased=True, **options)
+    reference = kme.nn.MMDLoss(k, **options).fit(fixed)
+    hsic, unbiased_hsic = kme.nn.HSICLoss(k, k, **options), kme.nn.HSICLoss(k, k, unbiased=True, **options)
+    product_hsic, cka = kme.nn.HSICLoss(k * k, k, **options), kme.nn.CKALoss(k, k, **options)
+    linear_cka, joint = kme.nn.CKALoss(linear, linear, **options), kme.nn.DHSICLoss(k, **options)
+    stein = kme.nn.KSDLoss(kernel=k, log_density=_log_density, **options)
+    conditional = kme.nn.ConditionalIndependenceLoss(k, linear, k, ridge=0.01, **options)
+    conditional.fit(fixed[:, :1], fixed[:, 1:])
+    return {
+        "mmd": (mmd, lambda x, y: oracle.mmd2(_twin, x, y)),
+        "median_mmd": (median, lambda x, y: oracle.mmd2(lambda a, b: oracle.gaussian(a, b, _median(x, y)), x, y, True)),
+        "reference_mmd": (lambda x, y: reference(x + y), lambda x, y: oracle.mmd2(_twin, x + y, fixed)),
+        "hsic": (hsic, lambda x, y: oracle.hsic(gram(x), gram(y))),
+        "unbiased_hsic": (unbiased_hsic, lambda x, y: oracle.hsic(gram(x), gram(y), True)),
+        "product_hsic": (product_hsic, lambda x, y: oracle.hsic(gram(x) ** 2, gram(y))),
+        "weighted_hsic": (
+            lambda x, y: hsic(x, y, weights=x[:, 0].exp()),
+            lambda x, y: weighted_hsic(gram(x), gram(y), x[:, 0].exp()),
+        ),
+        "cka": (cka, lambda x, y: oracle.cka(gram(x), gram(y))),
+        "linear_cka": (linear_cka, lambda x, y: oracle.cka(oracle.linear(x, x), oracle.linear(y, y))),
+        "dhsic": (
+            lambda x, y: joint([x, y[:, 0], y[:, 1:]]),
+            lambda x, y: dhsic([gram(x), gram(y[:, :1]), gram(y[:, 1:])]),
+        ),
+        "ksd": (lambda x, y: stein(x + y), lambda x, y: ksd2(_twin, x + y, -(x + y).tanh())),
+        "power": (lambda x, y: kme.mmd_power(x, y, k, **options), lambda x, y: mmd_power(_twin, x, y)),
+        "conditional": (
+            lambda x, y: conditional(x, y[:, :1], y[:, 1:]),
+            lambda x, y: circe(x, y[:, :1], y[:, 1:], fixed[:, :1], fixed[:, 1:], 0.01, _twin, oracle.linear),
+        ),
+    }
+
+
+def _median(x, y):
+    """Without gradient, and in a form that torch.func can map."""
+    pooled = torch.cat([x, y]).detach()
+    rows, columns = torch.triu_indices(len(pooled), len(pooled), 1, device=x.device)
+    return oracle.squared_distances(pooled, pooled)[rows, columns].median().sqrt()
+
+
+NAMES = list(table(torch.device("cpu")))

@@ -1,0 +1,43 @@
+"""The state of a ``"running_median"`` bandwidth."""
+
+import torch
+from torch import Tensor, nn
+
+from torchkme._autograd import is_recomputing
+from torchkme._inputs import on_device
+
+MOMENTUM = 0.1
+
+
+class RunningMedian(nn.Module):
+    """A moving average of the medians of batches. It is 0 until training has seen one."""
+
+    median: Tensor
+    latest: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("median", torch.zeros(()))
+        self.register_buffer("latest", torch.zeros(()), persistent=False)
+
+    def current(self, batch_median: Tensor) -> Tensor:
+        """The average, or the batch's own median while there is none."""
+        median = on_device(self.median, batch_median.device).to(batch_median.dtype)
+        return torch.where(median > 0, median, batch_median)
+
+    def forward(self, batch_median: Tensor) -> Tensor:
+        if self.training and is_recomputing():
+            self._check_is_latest(batch_median)
+        elif self.training:
+            moved = self.current(batch_median).lerp(batch_median, MOMENTUM)
+            # A batch that overflowed is skipped by GradScaler, and must leave no trace here either.
+            self.median.copy_(torch.where(moved.isfinite(), moved, on_device(self.median, moved.device)))
+            self.latest.copy_(batch_median)
+        return self.current(batch_median)
+
+    def _check_is_latest(self, batch_median: Tensor) -> None:
+        if self.latest != batch_median.to(self.latest):
+            raise RuntimeError(
+                "A running median has moved since the call that this checkpoint repeats, so the gradient would be "
+                "wrong. Call the loss outside the checkpoint, or give each call its own kernel."
+            )

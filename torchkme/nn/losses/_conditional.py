@@ -1,0 +1,115 @@
+"""A regulariser for conditional independence: CIRCE (Pogodin et al., 2023)."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from torchkme._distributed import Group, reducer_for
+from torchkme._inputs import ArrayLike, as_comparable, as_paired, working_dtype
+from torchkme.features import pivoted_cholesky
+from torchkme.features._shared import check_count
+from torchkme.gram import averaged, multiplied, product, weighted
+from torchkme.kernels import Kernel
+from torchkme.nn.operators import KernelRidge
+from torchkme.nn.operators._fitted import FittedModule, State, check_ridge, resolved, solvable
+from torchkme.solvers import Nystrom, Solver
+
+# The share of k(y, y) that the features may leave out. Finer ones would mostly magnify rounding.
+_FEATURE_TOLERANCE = 1e-4
+
+
+class Residuals(State):
+    """The features ``k(y, landmarks) @ whitening`` of y, and their regression on z."""
+
+    kernel_y: Kernel
+    kernel_z: Kernel
+    landmarks: Tensor
+    whitening: Tensor
+    points: Tensor
+    coefficients: Tensor
+    intercept: Tensor
+
+    def forward(self, y: Tensor, z: Tensor) -> Tensor:
+        at_y = self.kernel_y.blocks(*as_comparable(y, self.landmarks, ("y", "the fitted y")))(0, 1)
+        at_z = self.kernel_z.blocks(*as_comparable(z, self.points, ("z", "the fitted z")))(0, 1)
+        residuals = product(at_y, self.whitening) - product(at_z, self.coefficients) - self.intercept
+        return residuals.to(working_dtype(y, z))
+
+
+class ConditionalIndependenceLoss(FittedModule[Residuals]):
+    """Near 0 when x is independent of y given z, and positive otherwise.
+
+    :meth:`fit` regresses features of y on z once, ahead of training. A step then measures how much x and z together
+    still say about the residuals r: the mean of ``k(x_i, x_j) k(z_i, z_j) r_i.r_j`` over all pairs with i != j.
+    Like every unbiased estimate, that can be slightly negative. No step solves anything.
+
+    Args:
+        kernel_x: By default a Gaussian with the median bandwidth of each batch.
+        kernel_y: Positive definite, and frozen by the fit. Use ``Delta()`` for labels.
+        kernel_z: The same for z. A median is tuned along with ``ridge="loo"``.
+        ridge: Of the regression; see :class:`KernelRidge`.
+        rank: The most features of y to keep. Labels need one for each class.
+        solver: Of the regression. ``Nystrom`` makes a step's cost independent of the number of fitted rows.
+        distributed: The value of the global batch; see :func:`torchkme.mmd2`. Give every rank the same fit.
+
+    Shape:
+        x is (n, d), y is (n, e) and z is (n, c). The result is a scalar.
+
+    Example:
+        >>> z = torch.randn(500, 1)
+        >>> x, y = z + torch.randn(500, 1), z + torch.randn(500, 1)
+        >>> penalty = ConditionalIndependenceLoss().fit(y, z)(x[:128], y[:128], z[:128])
+    """
+
+    state_type = Residuals
+    data_names = ("y", "z")
+
+    def __init__(
+        self,
+        kernel_x: Kernel | None = None,
+        kernel_y: Kernel | None = None,
+        kernel_z: Kernel | None = None,
+        *,
+        ridge: float | Literal["loo"] = "loo",
+        rank: int = 64,
+        solver: Solver | Nystrom | None = None,
+        distributed: bool = False,
+    ) -> None:
+        super().__init__()
+        self.kernel_x = solvable(kernel_x, "kernel_x")
+        self.kernel_y, self.kernel_z = solvable(kernel_y, "kernel_y"), solvable(kernel_z, "kernel_z")
+        self.ridge = ridge if ridge == "loo" else check_ridge(ridge)
+        self.rank, self.solver, self.distributed = check_count(rank, "rank"), solver, distributed
+
+    def fit(self, y: ArrayLike, z: ArrayLike) -> "ConditionalIndependenceLoss":
+        """Learns how y depends on z, from rows drawn like those of training."""
+        return self._fit(y, z)
+
+    def forward(self, x: ArrayLike, y: ArrayLike, z: ArrayLike, group: Group = None) -> Tensor:
+        fitted, reducer = self.fitted, reducer_for(self.distributed, group)
+        if fitted is None:
+            raise RuntimeError("This ConditionalIndependenceLoss has no regression yet. Call fit(y, z) first.")
+        x, y, z = reducer.gather(x=x, y=y, z=z)
+        (x, y), (_, z) = as_paired(x, y, min_rows=2), as_paired(x, z, ("x", "z"))
+        residuals = fitted(y, z)
+        pairs = multiplied(self.kernel_x.blocks(x)(0, 0), fitted.kernel_z.blocks(z)(0, 0))
+        return reducer.form(averaged(weighted(pairs, residuals, residuals), distinct=True))
+
+    def _solve(self, y: Tensor, z: Tensor) -> Residuals:
+        kernel_y, dtype = resolved(self.kernel_y, y), working_dtype(y, z)
+        gram = kernel_y(y)
+        features, pivots, _ = pivoted_cholesky(gram, self.rank, _FEATURE_TOLERANCE * float(gram.diagonal().mean()))
+        identity = torch.eye(len(pivots), dtype=features.dtype, device=y.device)
+        whitening = torch.linalg.solve_triangular(features[pivots].T, identity, upper=True)
+        regression = KernelRidge(self.kernel_z, ridge=self.ridge, solver=self.solver)
+        function = regression.fit(z, features.to(dtype))._state()
+        return Residuals(
+            kernel_y=kernel_y,
+            kernel_z=function.kernel,
+            landmarks=y[pivots],
+            whitening=whitening.to(dtype),
+            points=function.points,
+            coefficients=function.coefficients,
+            intercept=function.intercept,
+        )

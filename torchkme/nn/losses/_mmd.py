@@ -1,0 +1,119 @@
+"""The MMD as a loss, between two batches or between a batch and a fixed reference."""
+
+import torch
+from torch import Tensor
+
+from torchkme._distributed import Group, reducer_for
+from torchkme._inputs import ArrayLike, as_comparable, as_sample, check_finite, working_dtype
+from torchkme.embedding import Embedding
+from torchkme.features import pivoted_cholesky
+from torchkme.features._nystrom import widened
+from torchkme.features._shared import check_count, frozen
+from torchkme.gram import IDENTITY, Factor, Term, averaged, weighted
+from torchkme.kernels import Kernel
+from torchkme.kernels._default import kernel_or_default
+from torchkme.nn.operators._fitted import FittedModule, State, resolved
+from torchkme.statistics import mmd2
+
+
+class Reference(State):
+    """The embedding ``mean_j weights[j] k(atoms[j], .)`` of a fixed sample. Absent weights are all 1."""
+
+    kernel: Kernel
+    atoms: Tensor
+    weights: Tensor | None
+    biased_term: Tensor  # what the reference alone adds to each estimator
+    unbiased_term: Tensor
+    error: Tensor
+
+
+class MMDLoss(FittedModule[Reference]):
+    """The squared MMD between two samples, or after :meth:`fit` between one sample and a fixed reference.
+
+    For the arguments, see :func:`torchkme.mmd2`.
+
+    Attributes:
+        fitted: After a fit, the reference's ``kernel``, its ``atoms``, and the ``error`` of compressing it: the MMD
+            between the landmarks and the whole reference. The root of a biased loss is off by at most that.
+
+    Shape:
+        x is (n, d) and y is (m, d). The result is a scalar.
+
+    Example:
+        >>> loss = MMDLoss()
+        >>> between_batches = loss(torch.randn(64, 2), torch.randn(80, 2))
+        >>> from_reference = loss.fit(torch.randn(5000, 2), landmarks=100)(torch.randn(64, 2))
+    """
+
+    state_type = Reference
+
+    def __init__(self, kernel: Kernel | None = None, *, unbiased: bool = False, distributed: bool = False) -> None:
+        super().__init__()
+        self.kernel = kernel_or_default(kernel, own=True)
+        self.unbiased, self.distributed = unbiased, distributed
+
+    def fit(self, reference: ArrayLike, landmarks: int | None = None) -> "MMDLoss":
+        """Stores a reference for calls without y, and computes its own term once.
+
+        The reference keeps a frozen copy of the kernel, with a median fixed on it, so gradients then reach x only.
+        With ``distributed=True``, fit every rank on the same whole reference.
+
+        Args:
+            reference: A sample of shape (m, d), with at least 2 rows.
+            landmarks: Compresses the reference to at most this many weighted rows, on which a step's cost then
+                depends instead of on m. Needs a positive definite kernel.
+        """
+        if landmarks is not None and not self.kernel.is_positive_definite:
+            raise ValueError(f"landmarks need a positive definite kernel such as Gaussian(), got {self.kernel}.")
+        with self._fitting():
+            self.fitted = frozen(_summarise(self.kernel, as_sample(reference, "reference", 2), landmarks))
+        return self
+
+    def forward(self, x: ArrayLike, y: ArrayLike | None = None, group: Group = None) -> Tensor:
+        if y is not None:
+            return mmd2(x, y, self.kernel, unbiased=self.unbiased, distributed=self.distributed, group=group)
+        reference, reducer = self.fitted, reducer_for(self.distributed, group)
+        if reference is None:
+            raise ValueError("y is None, but this MMDLoss has no reference. Pass y, or call fit(reference) first.")
+        x = as_sample(reducer.gather(x=x)[0], "x", 2 if self.unbiased else 1)
+        x, atoms = as_comparable(x, reference.atoms, ("x", "the reference"))
+        kernel, weights = reference.kernel, reference.weights
+        block, one = kernel.blocks(x, atoms), x.new_ones((1, 1), dtype=working_dtype(x))
+        between = averaged(block(0, 1), -2)
+        if weights is not None:
+            between = weighted(between, one.expand(x.shape[0], 1), weights)
+        own = Term(
+            (Factor("dot", IDENTITY, one, one),), reference.unbiased_term if self.unbiased else reference.biased_term
+        )
+        terms = (*averaged(block(0, 0), 1, self.unbiased), *between, own)
+        return reducer.form(terms, nonnegative=not self.unbiased and kernel.is_conditionally_positive)
+
+
+def _summarise(kernel: Kernel, sample: Tensor, landmarks: int | None) -> Reference:
+    check_finite(reference=sample)
+    kernel, m = resolved(kernel, sample), len(sample)
+    gram = widened(kernel(sample))  # the error is a small difference of two such sums
+    distinct = gram.off_diagonal().sum()
+    biased, unbiased = (distinct + gram.diagonal().sum()) / m**2, distinct / (m * (m - 1))
+    atoms, weights, lost = sample, None, torch.zeros_like(biased)
+    if landmarks is not None and check_count(landmarks, "landmarks") < m:
+        atoms, weights, kept = _projection(kernel, sample, landmarks)
+        lost = (biased - kept).clamp_min(0)
+    return Reference(
+        kernel=kernel,
+        atoms=atoms,
+        weights=weights,
+        biased_term=biased - lost,
+        unbiased_term=unbiased - lost,
+        error=lost.sqrt(),
+    )
+
+
+def _projection(kernel: Kernel, sample: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Landmarks, the weights that bring them closest to the sample's embedding, and their squared norm."""
+    candidates = Embedding(kernel, sample).herd(count).points
+    factor, pivots, _ = pivoted_cholesky(kernel(candidates), count)  # drops repeats, and what adds nothing
+    atoms, lower = candidates[pivots], factor[pivots]
+    values = widened(kernel(atoms, sample)).mean(1)[:, None]
+    weights = torch.cholesky_solve(values, lower)
+    return atoms, (len(atoms) * weights).to(working_dtype(sample)), (weights * values).sum()
