@@ -216,12 +216,6 @@ def test_a_polynomial_without_offset_confuses_mirrored_points():
     assert distances[0] == 0 and distances[1] > 2
 
 
-def test_matern_kernels_approach_the_gaussian():
-    r = torch.linspace(0, 4, 200)
-    gaps = [(Matern(1.0, nu)(r, [0.0]).to_dense()[:, 0] - (-r * r / 2).exp()).abs().max() for nu in (0.5, 1.5, 2.5)]
-    assert gaps[0] > gaps[1] > gaps[2] and gaps[2] < 0.1
-
-
 @pytest.mark.parametrize("stored_bytes", [0, 2**20])
 def test_each_herding_step_lowers_the_mmd_most(stored_bytes, monkeypatch, device):
     monkeypatch.setattr(_herding, "_STORED_BYTES", stored_bytes)

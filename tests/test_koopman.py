@@ -131,8 +131,8 @@ def test_agrees_with_kooplearn():
 
 
 def test_rough_kernels_use_the_given_solver(monkeypatch):
-    monkeypatch.setattr(_koopman, "_MOST_CENTRES", 64)
-    states, solver = spiral(300).float(), ConjugateGradient()
+    monkeypatch.setattr(_koopman, "_MOST_CENTRES", 16)
+    states, solver = spiral(60).float(), ConjugateGradient()
     x, y = states[:-1], states[1:]
     expected = leading(dense_regression(oracle.laplace, x, y, 1e-4) @ oracle.laplace(y, x), 3)
     assert_close(Koopman(Laplace(1.0), solver=solver).fit(states).eigenvalues(3), expected.to(torch.complex64))

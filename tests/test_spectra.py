@@ -170,6 +170,17 @@ def test_mmd_matrix_of_batches_and_gaussians():
         assert_close(kme.mmd_matrix(members).square(), expected)
 
 
+def test_half_precision_and_autocast_change_nothing():
+    def results(x):
+        pca = kme.kernel_pca(None, x, 2)
+        return pca.transform(x), kme.mercer(None, x, 2).eigenvalues, kme.mmd_matrix(x.chunk(3))
+
+    x = torch.randn(300, 5).half()
+    with torch.autocast("cpu"):
+        actual = results(x)
+    assert_close(actual, results(x.float()))
+
+
 def test_derivatives_of_collections():
     def summaries(sets):
         return kme.mmd_matrix(sets, UNIT), *kme.distribution_pca(sets, 2, UNIT)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from torchkme._inputs import ArrayLike, as_comparable, as_sample, check_finite, 
 from torchkme.embedding._eigenpairs import dense_eigenpairs
 from torchkme.embedding._element import Element
 from torchkme.embedding._embedding import Embedding
-from torchkme.embedding._values import check_count
+from torchkme.embedding._values import check_rank, without_half
 from torchkme.kernels import Kernel
 from torchkme.kernels._default import kernel_or_default
 from torchkme.statistics._mmd import safe_sqrt
@@ -61,7 +61,7 @@ def distribution_pca(distributions: Distributions, rank: int, kernel: Kernel | N
     check_finite(distributions=inner)
     means = inner.mean(0)
     centred = inner - means - means[:, None] + means.mean()
-    values, vectors = dense_eigenpairs(centred, check_count(rank, "rank", len(inner)))
+    values, vectors = dense_eigenpairs(centred, check_rank(rank, "rank", len(inner)))
     values = values.where(values > len(inner) * torch.finfo(values.dtype).eps * inner.abs().max(), 0)
     return DistributionPCA((values / len(inner)).to(dtype), (vectors * safe_sqrt(values)).to(dtype))
 
@@ -88,13 +88,13 @@ def _inner_products(distributions: Distributions, kernel: Kernel | None) -> tupl
 
 
 def _as_elements(distributions: Sequence[Element | ArrayLike] | Tensor, kernel: Kernel | None) -> list[Element]:
-    given = list(distributions)
+    given: list[Any] = list(distributions)
     elements = [member for member in given if isinstance(member, Element)]
     if not given or len(elements) not in (0, len(given)) or any(getattr(e, "batch_shape", ()) for e in elements):
         raise ValueError(f"distributions must be one batch, or single embeddings only, or samples only; got {given}.")
     if elements:
         return elements
-    samples = [as_sample(sample, f"distributions[{i}]") for i, sample in enumerate(given)]  # type: ignore[arg-type]
+    samples = [without_half(as_sample(rows, f"distributions[{i}]")) for i, rows in enumerate(given)]
     kernel = kernel_or_default(kernel)
     kernel = kernel if kernel.is_resolved else kernel.resolve(*samples)
     return [Embedding(kernel, sample) for sample in samples]

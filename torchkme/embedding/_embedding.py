@@ -20,7 +20,8 @@ from torchkme._inputs import (
 from torchkme.embedding._element import Element
 from torchkme.embedding._fitness import selection_step
 from torchkme.embedding._herding import greedy_indices
-from torchkme.embedding._values import Observable, as_tensor_like, check_count, values_at, weighted_sum, without_half
+from torchkme.embedding._values import Observable, as_tensor_like, values_at, weighted_sum, without_half
+from torchkme.features._shared import check_count
 from torchkme.gram import form, weighted
 from torchkme.kernels import Kernel
 from torchkme.kernels._default import kernel_or_default

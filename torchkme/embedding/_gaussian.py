@@ -97,9 +97,10 @@ class GaussianEmbedding(Element):
 
     def __call__(self, points: ArrayLike) -> Tensor:
         """The function's (m,) values at (m, d) points."""
-        at = _Group(*(self._comparable(points, "points"),) * 2)  # its weights go unused
-        values = [product(self._terms(at, group), group.weights) for group in self._groups]
-        return _total([part.reshape(-1, len(at.means)).sum(0) for part in values])
+        points = self._comparable(points, "points")
+        masses = _Group(points, points.new_ones(len(points), 1))
+        values = [product(self._terms(masses, group), group.weights) for group in self._groups]
+        return _total([part.reshape(-1, len(points)).sum(0) for part in values])
 
     def inner(self, other: Element) -> Tensor:
         """The RKHS inner product with either kind of embedding."""

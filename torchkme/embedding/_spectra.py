@@ -12,7 +12,7 @@ from torchkme.embedding._eigenpairs import eigenpairs
 from torchkme.embedding._embedding import Embedding
 from torchkme.embedding._fitness import probabilities
 from torchkme.embedding._krylov import block_size, falling_eigh, krylov_eigenpairs, random_columns
-from torchkme.embedding._values import check_count
+from torchkme.embedding._values import check_rank
 from torchkme.features import pivoted_cholesky
 from torchkme.features._nystrom import widened
 from torchkme.gram import LazyGram, spread_rows
@@ -110,7 +110,7 @@ def _weighted_eigenpairs(measure: Embedding, rank: int, centred: bool) -> tuple[
     """The eigenvalues, (n, rank) unit eigenvectors and (n, 1) roots of the weights, in the precision that they need."""
     check_finite(x=measure.atoms)
     gram, roots = measure.kernel(measure.atoms), probabilities(measure.weights).sqrt()[:, None]
-    problem = _Problem(gram, check_count(rank, "rank", len(roots)), centred, measure.weights.dtype)
+    problem = _Problem(gram, check_rank(rank, "rank", len(roots)), centred, measure.weights.dtype)
     values, vectors = eigenpairs(problem.find, problem.multiply, [roots, *gram.operands()])
     return values, vectors, roots.to(values.dtype)
 

@@ -1,7 +1,6 @@
 """Functions of the atoms, given as callables or as their values, and weighted sums of them."""
 
 from collections.abc import Callable
-from numbers import Integral
 from typing import TypeAlias
 
 import torch
@@ -9,6 +8,7 @@ from torch import Tensor
 
 from torchkme._inputs import ArrayLike, as_tensor, check_same_device, working_dtype
 from torchkme.embedding._element import Element
+from torchkme.features._shared import check_count
 
 Observable: TypeAlias = Callable[[Tensor], ArrayLike] | ArrayLike
 
@@ -55,8 +55,8 @@ def weighted_sum(weights: Tensor, values: Tensor) -> Tensor:
         return torch.tensordot(weights.to(dtype), values.to(dtype), 1)
 
 
-def check_count(value: int, name: str, most: float = torch.inf) -> int:
-    if not isinstance(value, Integral) or not 1 <= value <= most:
-        limit = "" if most == torch.inf else f" and at most {most} here"
-        raise ValueError(f"{name} must be a whole number of at least 1{limit}, got {value!r}.")
+def check_rank(value: int, name: str, rows: int) -> int:
+    """A number of eigenpairs of a matrix with so many rows."""
+    if check_count(value, name) > rows:
+        raise ValueError(f"{name} can be at most {rows}, the size of the data, got {value}.")
     return int(value)

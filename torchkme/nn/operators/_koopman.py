@@ -13,8 +13,9 @@ from torchkme._inputs import (
     working_dtype,
 )
 from torchkme.embedding import Embedding
-from torchkme.embedding._values import Observable, check_count, values_at
+from torchkme.embedding._values import Observable, check_rank, values_at
 from torchkme.features._nystrom import widened
+from torchkme.features._shared import check_count
 from torchkme.gram import spread_rows
 from torchkme.kernels import Kernel
 from torchkme.nn.operators._fitted import FittedModule, State, as_scalar, check_ridge, exact_solver, resolved, solvable
@@ -237,7 +238,7 @@ def _stored_estimate(state: _State, solver: Solver | None) -> Estimate:
 
 
 def _eigenpairs(state: _State, estimate: Estimate, count: int) -> tuple[Tensor, Tensor]:
-    count = check_count(count, "count", int(state.is_start.sum()))
+    count = check_rank(count, "count", int(state.is_start.sum()))
     return state.cached(f"eigenpairs {count}", lambda: estimate.eigenpairs(count))
 
 

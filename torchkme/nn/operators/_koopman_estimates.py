@@ -111,11 +111,12 @@ def spanning_rows(kernel: Kernel, points: Tensor, ridge: Tensor, most: int) -> T
     Leaving out a remainder with diagonal e moves the eigenvalues by about ``mean(e) / ridge``.
     """
     gram = kernel(points).detach()
-    rounding = _WEAKEST_PIVOT * torch.finfo(widest_dtype(points.device)).eps * float(gram.diagonal().max())
-    negligible = max(_TOLERANCE[gram.dtype] * float(ridge.detach()), rounding)
+    largest = float(gram.diagonal().max())
+    if largest == 0:
+        raise ValueError(f"{kernel} is 0 on all these states, so there is nothing to learn from. Use Gaussian().")
+    rounding = _WEAKEST_PIVOT * torch.finfo(widest_dtype(points.device)).eps * largest
+    negligible = max(_TOLERANCE[gram.dtype] * min(float(ridge.detach()), largest), rounding)
     _, pivots, residual = pivoted_cholesky(gram, most, negligible)
-    if not len(pivots):
-        raise ValueError(f"{kernel} is next to 0 on these states, beside ridge={float(ridge):.3g}. Lower the ridge.")
     return points[pivots] if residual.mean() <= negligible else None
 
 
