@@ -16,6 +16,15 @@ from torchkme.kernels import Gaussian
 
 RANK = 10
 SMALL_AND_LARGE = [(128, 16), (4096, 16)]
+SELECTION = (
+    "select",
+    "replicator_flow",
+    "replicator_velocity",
+    "price",
+    "price_operator",
+    "selection_kl",
+    "natural_gradient",
+)
 
 
 def kernels(d: int, device: torch.device) -> tuple[Gaussian, dense.Gram]:
@@ -219,6 +228,6 @@ def cases(device: torch.device) -> Iterator[Case]:
             yield Case(
                 f"{name} of {count} samples of {n}", partial(many_distributions, "pca" in name, count, n, device)
             )
-    for name in ["select", "replicator_flow", "replicator_velocity", "price", "price_operator", "selection_kl", "natural_gradient"]:
+    for name in SELECTION:
         for n in (128, 1_000_000):
             yield Case(f"{name} n={n}", partial(selection, name, n, device))

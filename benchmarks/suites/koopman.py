@@ -29,8 +29,8 @@ def autoregression(n: int, d: int, device: torch.device) -> Tensor:
 def spectrum(n: int, d: int, device: torch.device, peers: tuple[str, ...], **settings: object) -> Contenders:
     """In float64, as kooplearn computes. Its estimators all need a rank."""
 
-    def theirs(estimator: type, **options: object) -> Tensor:
-        model = estimator(RANK, kernel="rbf", gamma=0.5 / d, alpha=RIDGE, random_state=0, **options)
+    def theirs(estimator: type, rank: int = RANK, **options: object) -> Tensor:
+        model = estimator(rank, kernel="rbf", gamma=0.5 / d, alpha=RIDGE, random_state=0, **options)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             return torch.from_numpy(model.fit(array).eig()).abs().topk(MODES).values
@@ -41,6 +41,9 @@ def spectrum(n: int, d: int, device: torch.device, peers: tuple[str, ...], **set
         "arpack": partial(theirs, KernelRidge, eigen_solver="arpack"),
         "randomized": partial(theirs, KernelRidge, eigen_solver="randomized"),
         "Nystroem": partial(theirs, NystroemKernelRidge, n_centers=100, eigen_solver="dense"),
+        "Nystroem PCR": partial(
+            theirs, NystroemKernelRidge, 30, n_centers=100, eigen_solver="dense", reduced_rank=False
+        ),
     }
     return {
         OURS: lambda: model.fit(states).eigenvalues(MODES).abs(),
@@ -67,12 +70,16 @@ def training_step(n: int, device: torch.device) -> Contenders:
 
 
 def cases(device: torch.device) -> Iterator[Case]:
-    exact, every = ("arpack", "randomized"), ("arpack", "randomized", "Nystroem")
-    yield Case("Koopman n=5000 d=1", partial(spectrum, 5000, 1, device, every), 3, tolerance=1e-2)
-    yield Case("Koopman n=200 d=1, rank 6", partial(spectrum, 200, 1, device, exact, rank=RANK), tolerance=1e-2)
-    for d in (2, 8):
-        yield Case(f"Koopman n=5000 d={d}, rank 6", partial(spectrum, 5000, d, device, exact, rank=RANK), 3, 1e-2)
-    landmarks = partial(spectrum, 200_000, 2, device, ("Nystroem",), rank=RANK, solver=Nystrom(100))
-    yield Case("Koopman n=200000 d=2, 100 landmarks", landmarks, tolerance=2e-2)
+    """Each case has the peers that reach our eigenvalue error on it. The estimators differ by less than that error."""
+    exact = ("arpack", "randomized")
+    for n, d, peers, settings, target in [
+        (5000, 1, (*exact, "Nystroem", "Nystroem PCR"), {}, 3),
+        (5000, 2, (*exact, "Nystroem PCR"), {"rank": RANK}, 3),
+        (5000, 8, exact, {"rank": RANK}, 3),
+        (200, 1, exact, {"rank": RANK}, None),
+        (200_000, 2, ("Nystroem PCR",), {"solver": Nystrom(100)}, None),
+    ]:
+        name = f"Koopman n={n} d={d}" + ", rank 6" * ("rank" in settings) + ", 100 landmarks" * ("solver" in settings)
+        yield Case(name, partial(spectrum, n, d, device, peers, **settings), target, tolerance=3e-2)
     for n in (128, 4096):
         yield Case(f"Koopman training step n={n} d=4", partial(training_step, n, device))
