@@ -49,10 +49,7 @@ class ConjugateGradient(Solver):
         def multiply(vectors: Tensor) -> Tensor:
             return (matrix @ vectors).add_(vectors, alpha=shift)
 
-        return partial(self._iterate, multiply, precondition)
-
-    def _iterate(self, multiply: _Map, precondition: _Map, right: Tensor, goal: float) -> tuple[Tensor, int]:
-        return iterate(multiply, precondition, self.max_iterations, self.progress, right, goal)
+        return partial(iterate, multiply, precondition, self.max_iterations, self.progress)
 
 
 def iterate(

@@ -7,6 +7,7 @@ With A = K + shift I and x = A^-1 b:
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -32,6 +33,8 @@ class Inverse:
         matrix: A symmetric Gram matrix ``k(x)`` of a positive definite kernel.
         shift: A number or scalar tensor, not negative.
         solver: The method and its tolerance; :class:`Automatic` by default.
+        keep_wide: Returns float64 whenever float32 arithmetic fell short, even if rounding would keep the
+            tolerance. Gram products with such a solution cancel, and are then taken in float64 too.
 
     Shape:
         b and the result are (n,) or (n, c).
@@ -41,7 +44,9 @@ class Inverse:
         >>> twice = inverse(inverse(b))
     """
 
-    def __init__(self, matrix: Matrix, shift: Tensor | float = 0.0, solver: Solver | None = None) -> None:
+    def __init__(
+        self, matrix: Matrix, shift: Tensor | float = 0.0, solver: Solver | None = None, *, keep_wide: bool = False
+    ) -> None:
         if not matrix.is_symmetric:
             raise ValueError(f"A solve needs a symmetric Gram matrix, k(x), but {matrix} has two sets of points.")
         if not matrix.positive_definite:
@@ -52,8 +57,8 @@ class Inverse:
         if shift.numel() != 1:
             raise ValueError(f"shift must be a single number, got shape {tuple(shift.shape)}.")
         self.matrix, self.shift = matrix, shift.reshape(())
-        self._operands = matrix.operands()
-        self._system = _System(matrix, solver or Automatic(), choice.name, matrix.dtype)
+        self._operands, self._dtype = matrix.operands(), matrix.dtype
+        self._system = _System(matrix, solver or Automatic(), choice.name, keep_wide)
 
     def __call__(self, b: ArrayLike) -> Tensor:
         if torch.compiler.is_compiling():  # iterations and precision depend on the data
@@ -65,25 +70,28 @@ class Inverse:
         if b.ndim not in (1, 2) or b.shape[0] != n or b.is_complex():
             raise ValueError(f"b must be real, of shape ({n},) or ({n}, c), got {b.dtype} of shape {tuple(b.shape)}.")
         check_same_device(b, self._operands[0], ("b", "the matrix"))
-        dtype = torch.promote_types(self._system.dtype, working_dtype(b))
+        dtype = torch.promote_types(self._dtype, working_dtype(b))
         solution = _Solve.call(self._system, dtype, b[:, None] if b.ndim == 1 else b, self.shift, *self._operands)
         return solution[:, 0] if b.ndim == 1 else solution
 
 
+@dataclass
 class _System:
     """What a solve shares with its derivatives. Of the matrix only the formula is used, as transforms swap operands."""
 
-    def __init__(self, matrix: Matrix, solver: Solver, backend: str, dtype: torch.dtype) -> None:
-        self.matrix, self.solver, self.backend, self.dtype = matrix, solver, backend, dtype
-        self.refinement: Refinement | None = None
+    matrix: Matrix
+    solver: Solver
+    backend: str
+    keep_wide: bool
+    refinement: Refinement | None = None
 
     def afresh(self) -> "_System":
-        return _System(self.matrix, self.solver, self.backend, self.dtype)
+        return replace(self, refinement=None)
 
     def solve(self, dtype: torch.dtype, right: Tensor, shift: Tensor, operands: Sequence[Tensor]) -> Tensor:
         if self.refinement is None:
             matrix = self.matrix.with_operands([operand.detach() for operand in operands])
-            self.refinement = Refinement(matrix, float(shift), self.solver)
+            self.refinement = Refinement(matrix, float(shift), self.solver, self.keep_wide)
         with use_backend(self.backend), torch.autocast(right.device.type, enabled=False):
             return self.refinement.solve(right, dtype)
 

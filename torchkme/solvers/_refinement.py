@@ -14,12 +14,13 @@ _PROGRESS = 0.1  # a round that leaves more of the residual than this is the las
 class Refinement:
     """Solves ``(matrix + shift I) x = b`` on plain tensors, and keeps its factorisation for the next b."""
 
-    def __init__(self, matrix: Matrix, shift: float, solver: Solver) -> None:
+    def __init__(self, matrix: Matrix, shift: float, solver: Solver, keep_wide: bool) -> None:
         if not 0 <= shift < math.inf:
             raise ValueError(f"shift must be finite and not negative, got {shift}.")
-        self.matrix, self.shift, self.solver = matrix, shift, solver
+        self.matrix, self.shift, self.solver, self.keep_wide = matrix, shift, solver, keep_wide
         self.wide = widest_dtype(matrix.device)
         self.precision = matrix.dtype  # only ever rises
+        self.most_columns = 0  # likewise, so that a dense factor, once paid for, is kept
         self.prepared: tuple[Solver, torch.dtype, Attempt | None] | None = None
 
     def solve(self, right: Tensor, dtype: torch.dtype) -> Tensor:
@@ -57,7 +58,8 @@ class Refinement:
         return solution
 
     def _attempt(self, columns: int) -> Attempt | None:
-        method = self.solver.choose(self.matrix, columns)
+        self.most_columns = max(self.most_columns, columns)
+        method = self.solver.choose(self.matrix, self.most_columns)
         if self.prepared is None or self.prepared[:2] != (method, self.precision):
             self.prepared = None  # frees the last factorisation first
             matrix = self.matrix if self.precision == self.matrix.dtype else self.matrix.double()
@@ -66,7 +68,7 @@ class Refinement:
 
     def _with_residuals(self, solution: Tensor, right: Tensor, dtype: torch.dtype) -> list[tuple[Tensor, Tensor]]:
         """The solution rounded to ``dtype``, then as it is, each with its true residual. They share one product."""
-        versions = [solution] if solution.dtype == dtype else [solution.to(dtype), solution]
+        versions = [solution] if self.keep_wide or solution.dtype == dtype else [solution.to(dtype), solution]
         columns = torch.cat(versions, 1).to(self.wide)
         images = (self.matrix @ columns).add_(columns, alpha=self.shift).split(right.shape[1], 1)
         return [(version, right - image) for version, image in zip(versions, images, strict=True)]

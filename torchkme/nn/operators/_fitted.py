@@ -19,9 +19,8 @@ _Value = TypeVar("_Value")
 
 
 @contextmanager
-def reusable() -> Iterator[None]:
+def reusable(differentiable: bool) -> Iterator[None]:
     """For tensors that outlive a call: a later one may train, which those made in inference mode forbid."""
-    differentiable = torch.is_grad_enabled()
     with torch.inference_mode(False), torch.set_grad_enabled(differentiable):
         yield
 
@@ -40,6 +39,7 @@ class State(nn.Module):
     def __init__(self, **parts: Tensor | Kernel | None) -> None:
         super().__init__()
         self._cache: dict[str, Any] = {}
+        self._differentiable = torch.is_grad_enabled()
         for name, part in parts.items():
             if isinstance(part, Kernel):
                 self.add_module(name, part)
@@ -49,7 +49,7 @@ class State(nn.Module):
     def cached(self, name: str, build: Callable[[], _Value]) -> _Value:
         """What follows from the parts but is not saved, such as a factorisation. A move or a copy drops it."""
         if name not in self._cache:
-            with reusable():
+            with reusable(self._differentiable):  # not the mode of whoever happens to ask first
                 self._cache[name] = build()
         value: _Value = self._cache[name]
         return value
@@ -116,7 +116,7 @@ class FittedModule(nn.Module, Generic[_State]):
         modes = {module: module.training for module in self.modules()}
         try:
             self.eval()
-            with reusable(), torch.no_grad():
+            with reusable(False):
                 yield
         finally:
             for module, mode in modes.items():

@@ -22,7 +22,7 @@ class LandmarkRegression:
         self, kernel: Kernel, x: Tensor, landmarks: Tensor, ridge: Tensor, center: bool, solver: Nystrom
     ) -> None:
         self.kernel, self.x, self.points, self.ridge = kernel, x, landmarks, ridge
-        self.center, self.solver = center, solver
+        self.center, self.solver, self.differentiable = center, solver, torch.is_grad_enabled()
         self.factorisation: tuple[Tensor, Tensor] | None = None
 
     def fit(self, targets: Tensor, once: bool = False) -> Function:
@@ -51,7 +51,7 @@ class LandmarkRegression:
 
     def _factorised(self) -> tuple[Tensor, Tensor]:
         if self.factorisation is None:
-            with reusable():
+            with reusable(self.differentiable):
                 equations = self._equations().add(self.x, self.solver.progress)
                 self.factorisation = equations.factorise()[0], equations.means()
         return self.factorisation

@@ -96,7 +96,7 @@ class ExactRegression:
         self.dtype = gram.dtype
         if self.roots is not None:
             gram = LazyGram(weighted(gram.terms, self.roots, self.roots), gram.positive_definite)
-        self.inverse = Inverse(gram, shift, solver)
+        self.inverse = Inverse(gram, shift, solver, keep_wide=True)
 
     def fit(self, targets: Tensor) -> Function:
         targets = targets.to(torch.promote_types(self.dtype, working_dtype(targets)))
