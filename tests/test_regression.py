@@ -1,0 +1,241 @@
+"""KernelRidge, its landmark solver, KernelMachine and GaussianProcess."""
+
+import pytest
+import torch
+from sklearn import gaussian_process, kernel_approximation, kernel_ridge, linear_model
+from torch.nn import functional
+from torch.testing import assert_close
+
+from tests import oracle
+from torchkme.kernels import Gaussian, Laplace, Linear
+from torchkme.nn import GaussianProcess, KernelMachine, KernelRidge
+from torchkme.nn.operators import _landmarks, _leave_one_out
+from torchkme.solvers import Cholesky, ConjugateGradient, ConvergenceError, Nystrom
+
+each_centring = pytest.mark.parametrize("center", [True, False])
+
+
+def data(n=200, d=2, dtype=torch.float64, device="cpu"):
+    x = torch.randn(n, d, dtype=dtype, device=device)
+    return x, (2 * x[:, 0]).sin() + 0.3 * torch.randn_like(x[:, 0]), torch.randn(30, d, dtype=dtype, device=device)
+
+
+def centred_ridge(gram, cross, y, shift):
+    identity = torch.eye(len(y), dtype=gram.dtype, device=gram.device)
+    H = identity - 1 / len(y)
+    return y.mean(0) + (cross - gram.mean(0)) @ H @ torch.linalg.solve(H @ gram @ H + shift * identity, H @ y)
+
+
+@pytest.mark.parametrize("solver", [Cholesky, ConjugateGradient])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 3e-4), (torch.float64, 1e-9)])
+def test_ridge_agrees_with_scikit_learn(solver, dtype, tolerance):
+    x, y, x_new = data(dtype=dtype)
+    y = torch.stack([y, x[:, 1]], 1)
+    theirs = kernel_ridge.KernelRidge(alpha=200 * 1e-3, kernel="rbf", gamma=1 / 8).fit(x.double(), y.double())
+    ours = KernelRidge(Gaussian(2.0), ridge=1e-3, center=False, solver=solver()).fit(x, y)(x_new)
+    assert ours.dtype == dtype
+    assert_close(ours.double(), torch.from_numpy(theirs.predict(x_new.double())), atol=tolerance, rtol=0)
+
+
+def test_the_centred_form_has_an_intercept(device):
+    x, y, x_new = data(dtype=torch.float32, device=device)
+    expected = centred_ridge(oracle.gaussian(x, x), oracle.gaussian(x_new, x), y.double(), 0.2).float()
+    model = KernelRidge(Gaussian(1.0), ridge=1e-3)
+    assert_close(model.fit(x, y + 300)(x_new) - 300, expected, atol=2e-4, rtol=0)
+    assert_close(model.function()(x_new) + model.fitted.intercept, model(x_new))
+
+
+@each_centring
+@pytest.mark.parametrize(("kernel", "twin"), [(Laplace(1.0), oracle.laplace), (Linear(), oracle.linear)])
+def test_leave_one_out_equals_refits(center, kernel, twin):
+    x, y, _ = data(25)
+    y, gram, shifts = torch.stack([y + 5, x[:, 1]], 1), twin(x, x), torch.tensor([0.01, 1.0], dtype=torch.float64)
+
+    def left_out(row, shift):
+        kept = torch.arange(25) != row
+        rest, cross = gram[kept][:, kept], gram[row, kept][None]
+        if center:
+            return centred_ridge(rest, cross, y[kept], shift)[0]
+        return cross[0] @ torch.linalg.solve(rest + shift * torch.eye(24), y[kept])
+
+    expected = [
+        (torch.stack([left_out(row, shift) for row in range(25)]) - y).square().sum(1).mean() for shift in shifts
+    ]
+    assert_close(_leave_one_out.errors(kernel(x), y, shifts, center, 1e-12), torch.stack(expected))
+
+
+def test_leave_one_out_tunes_a_bandwidth_only_if_it_is_a_median():
+    x = torch.randn(300, 1)
+    y, kernel = (8 * x).sin() + 0.1 * torch.randn(300, 1), Gaussian()
+    assert KernelRidge(kernel).fit(x, y).fitted.kernel.bandwidth == pytest.approx(oracle.median(x) / 4)
+    assert not kernel.is_resolved
+    assert KernelRidge(Gaussian(1.0)).fit(x, y).fitted.kernel.bandwidth == 1
+    assert KernelRidge(ridge=1e-3).fit(x, y).fitted.kernel.bandwidth == pytest.approx(oracle.median(x))
+    mixed = KernelRidge(Gaussian() + Laplace(3.0)).fit(x, y).fitted.kernel
+    assert mixed.left.bandwidth < oracle.median(x) and mixed.right.bandwidth == 3
+
+
+def test_the_ridges_follow_the_size_of_the_kernel():
+    x, y, x_new = data()
+    assert_close(KernelRidge(1e8 * Gaussian()).fit(x, y)(x_new), KernelRidge().fit(x, y)(x_new))
+
+
+@pytest.mark.parametrize(("noise", "error"), [(0, 2e-3), (0.3, 0.04)])
+def test_defaults_fit_float32_data_beyond_the_subsample(noise, error, device):
+    x, x_new = torch.randn(4000, device=device), torch.linspace(-2, 2, 50, device=device)
+    model = KernelRidge().fit(x, (2 * x).sin() + noise * torch.randn_like(x))
+    assert (model(x_new) - (2 * x_new).sin()).square().mean().sqrt() < error
+
+
+@pytest.mark.parametrize("solver", [None, Nystrom(3)])
+@pytest.mark.parametrize("n", [1, 2, 20])
+def test_degenerate_data(n, solver):
+    assert_close(KernelRidge(solver=solver).fit(torch.randn(n), torch.full((n,), 3.0))([0.5]), torch.tensor([3.0]))
+    y = torch.randn(n)
+    assert_close(KernelRidge(solver=solver).fit(torch.ones(n), y)([1.0])[0], y.mean(), atol=1e-3, rtol=0)
+
+
+@each_centring
+def test_landmarks_agree_with_scikit_learn(center):
+    x, y, x_new = data(500, 3)
+    features = kernel_approximation.Nystroem(gamma=0.5, n_components=40, random_state=0).fit(x)
+    theirs = linear_model.Ridge(500 * 1e-4, fit_intercept=center).fit(features.transform(x), y + 3)
+    model = KernelRidge(Gaussian(1.0), ridge=1e-4, center=center, solver=Nystrom(features.components_))
+    assert_close(model.fit(x, y + 3)(x_new), torch.from_numpy(theirs.predict(features.transform(x_new))))
+
+
+def test_landmarks_on_every_row_are_exact_even_if_repeated(device):
+    x, y, x_new = data(device=device)
+    exact = KernelRidge(Gaussian(1.0), ridge=1e-3).fit(x, y)(x_new)
+    for landmarks in (1000, x.repeat(2, 1)):
+        model = KernelRidge(Gaussian(1.0), ridge=1e-3, solver=Nystrom(landmarks))
+        assert_close(model.fit(x, y)(x_new), exact, atol=1e-4, rtol=0)
+
+
+@each_centring
+def test_iterating_on_landmarks_reaches_the_direct_solution(center, monkeypatch, device):
+    x, y, _ = data(20_000, 3, torch.float32, device)
+    y, model = torch.stack([y + 3, 0 * y], 1), KernelRidge(ridge=1e-6, center=center, solver=Nystrom(60))
+    direct = model.fit(x, y)(x)
+    monkeypatch.setattr(_landmarks, "pays_to_iterate", lambda *sizes: True)
+    assert (model.fit(x, y)(x) - direct).norm() < 2e-4 * direct.norm()
+    assert 0 < model.solver.report.iterations < 30  # over two rounds of refinement
+    assert torch.equal(model(x), model.float()(x))
+    with pytest.raises(ConvergenceError, match="residual"):
+        KernelRidge(ridge=1e-6, solver=Nystrom(10, tolerance=1e-30)).fit(x[:2000], y[:2000])
+
+
+@each_centring
+def test_a_stream_does_not_depend_on_its_chunks(center, device):
+    x, y, x_new = data(300, device=device)
+    model = KernelRidge(Gaussian(1.0), ridge=1e-4, center=center, solver=Nystrom(x[:30].cpu()))
+    expected, sizes = model.fit(x, y + 100)(x_new), [0, 1, 250, 0, 49]
+    streamed = model.fit_stream(zip(x.requires_grad_().split(sizes), (y + 100).split(sizes), strict=True))(x_new)
+    assert_close(streamed, expected)
+    assert not streamed.requires_grad
+    for chunks, message in [([], "at least one row"), ([(x, y), (x, y / 0)], "y holds"), ([(x, y), (x, x)], "shape")]:
+        with pytest.raises(ValueError, match=message):
+            model.fit_stream(chunks)
+    assert torch.equal(model(x_new), streamed)
+
+
+@pytest.mark.parametrize(
+    "settings", [{"kernel": None}, {"ridge": "loo"}, {"solver": Nystrom(5)}, {"solver": None}], ids=str
+)
+def test_a_stream_refuses_what_would_depend_on_its_chunks(settings):
+    settings = {"kernel": Gaussian(1.0), "ridge": 0.1, "solver": Nystrom([0.0, 1.0]), **settings}
+    with pytest.raises(ValueError, match="needs a"):
+        KernelRidge(**settings).fit_stream([(torch.randn(5), torch.randn(5))])
+
+
+@each_centring
+def test_logistic_machine_agrees_with_scikit_learn(center):
+    x, y, _ = data(150)
+    eigenvalues, eigenvectors = torch.linalg.eigh(oracle.gaussian(x, x))
+    features = eigenvectors * eigenvalues.clamp_min(0).sqrt()
+    theirs = linear_model.LogisticRegression(C=1 / 0.15, fit_intercept=center, solver="newton-cholesky", tol=1e-12)
+    theirs.fit(features, y > 0.3)
+    for labels in (y > 0.3, (y - 0.3).sign().long()[:, None]):
+        model = KernelMachine("logistic", Gaussian(1.0), ridge=1e-3, center=center).fit(x, labels)
+        assert_close(model(x), torch.from_numpy(theirs.decision_function(features)))
+        assert model.function().norm().item() == pytest.approx(torch.from_numpy(theirs.coef_).norm().item())
+        assert model.solver.report.iterations <= 10
+
+
+def test_a_squared_loss_gives_ridge_regression(device):
+    x, y, x_new = data(dtype=torch.float32, device=device)
+    machine = KernelMachine(lambda f, y: (f - y) ** 2 / 2, ridge=1e-3, solver=ConjugateGradient())
+    assert_close(machine.fit(x, y)(x_new), KernelRidge(ridge=1e-3).fit(x, y)(x_new), atol=5e-4, rtol=0)
+
+
+@pytest.mark.parametrize("ridge", [1e-2, 1e-6])
+@pytest.mark.parametrize(("scale", "offset"), [(1e-6, 0), (1, 1e4), (1000, 0)])
+def test_huber_is_optimal_at_any_scale(ridge, scale, offset):
+    x, y, _ = data(100)
+    model = KernelMachine("huber", Gaussian(1.0), ridge=ridge).fit(x, y := y * scale + offset)
+    coefficients = model.fitted.coefficients
+    slopes = (oracle.gaussian(x, x) @ coefficients + model.fitted.intercept - y).clamp(-1, 1)
+    assert (slopes + 100 * ridge * coefficients).norm() < 1e-6 * slopes.norm()
+    assert slopes.sum().abs() < 1e-6 * slopes.norm()
+
+
+def test_huber_ignores_outliers():
+    x, y, x_new = data(300, 1, torch.float32)
+    y[::20] = 1000
+    x_new = x_new.clamp(-1.5, 1.5)
+    assert (KernelMachine("huber").fit(x, y)(x_new) - (2 * x_new[:, 0]).sin()).abs().mean() < 0.2
+
+
+@pytest.mark.parametrize(
+    ("loss", "ridge", "message"),
+    [
+        ("hinge", 1e-3, "loss must be 'logistic'"),
+        ("logistic", 1e-3, "logistic loss needs y"),
+        ("huber", 0, "ridge must be positive"),
+        (functional.mse_loss, 1e-3, "reduction='none'"),
+        (lambda f, y: (f - y).cos(), 1e-3, "convex"),
+        (lambda f, y: (f - y).abs(), 1e-3, "smooth"),
+    ],
+)
+def test_bad_losses(loss, ridge, message):
+    with pytest.raises((ValueError, ConvergenceError), match=message):
+        KernelMachine(loss, ridge=ridge).fit(*data(10)[:2])
+
+
+@pytest.mark.parametrize("solver", [Cholesky, ConjugateGradient])
+def test_gaussian_process_agrees_with_scikit_learn(solver):
+    x, y, x_new = data()
+    kernel = 4 * gaussian_process.kernels.RBF(0.7)
+    theirs = gaussian_process.GaussianProcessRegressor(kernel, alpha=0.09, optimizer=None).fit(x, y)
+    mean, covariance = map(torch.from_numpy, theirs.predict(x_new, return_cov=True))
+    ours = GaussianProcess(4 * Gaussian(0.7), noise=0.09, solver=solver()).fit(x, y)(x_new)
+    assert_close((ours.mean, ours.variance, ours.covariance), (mean, covariance.diagonal(), covariance))
+
+
+def test_tiny_variances_keep_their_digits_in_float32(device):
+    x = torch.linspace(0, 1, 200, device=device)[:, None]
+    posterior, gram = GaussianProcess(Gaussian(1.0), noise=1e-8).fit(x, x.sin())(x), oracle.gaussian(x, x)
+    exact = 1 - (gram * torch.linalg.solve(gram + 1e-8 * torch.eye(200, device=device).double(), gram)).sum(0)
+    assert_close(posterior.variance, exact.float(), rtol=1e-3, atol=0)
+    assert_close(posterior.mean, x.sin(), atol=3e-4, rtol=0)
+    assert (posterior.sample(5) - posterior.mean).abs().max() < 1e-3
+
+
+def test_the_variance_is_never_negative():
+    x = torch.linspace(0, 5, 12)
+    variance = GaussianProcess(Gaussian(1.0), noise=0).fit(x, x)(x).variance
+    assert (variance >= 0).all() and variance.max() < 1e-9
+
+
+def test_draws_have_the_stated_moments(device):
+    grid, process = torch.linspace(-3, 3, 200, device=device), GaussianProcess(Gaussian(1.0), noise=0.01)
+    prior = process.prior(grid)
+    assert_close(prior.covariance, oracle.gaussian(grid[:, None], grid[:, None]).float())
+    for values in (prior, process.fit(grid[::60], grid[::60])(grid)):
+        draws = values.sample(8000)
+        assert_close((draws.mean(0), draws.T.cov()), (values.mean, values.covariance), atol=0.07, rtol=0)
+    before = torch.get_rng_state()
+    assert torch.equal(*[prior.sample(2, torch.Generator().manual_seed(1)) for _ in range(2)])
+    assert torch.equal(before, torch.get_rng_state())
+    with pytest.raises(ValueError, match="GiB"):
+        process.prior(torch.zeros(10**5, device=device)).sample(1)
