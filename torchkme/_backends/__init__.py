@@ -9,6 +9,7 @@ from importlib import import_module
 
 import torch
 
+from torchkme._backends.mixed import MixedBackend
 from torchkme._backends.terms import Plan
 from torchkme._backends.tiled import TiledBackend
 
@@ -44,7 +45,9 @@ def use_backend(name: str) -> Iterator[None]:
 
 
 def backend_for(plan: Plan, name: str, device: torch.device) -> TiledBackend:
-    return get_backend("auto-formula" if plan.has_formula and name == "auto" else name, device)
+    if plan.has_formula and name == "auto":
+        return MixedBackend(lambda part: get_backend("auto-formula" if part.has_formula else "auto", device))
+    return get_backend(name, device)
 
 
 @cache

@@ -54,7 +54,8 @@ def run_form(
         )
         plan = plan_of(encode(terms))
     results = backend_for(plan, backend, flat[0].device).form(plan, flat, wanted, dtype)
-    if nonnegative:  # only rounding makes it negative, so the derivatives stay as they are
+    # Only rounding makes it negative, so the derivatives stay as they are. A formula may be truly indefinite.
+    if nonnegative and not plan.has_formula:
         results[0].clamp_min_(0)
     return [_all_batch_axes(batch, result) for result in results] if batch else results
 

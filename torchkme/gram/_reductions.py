@@ -19,7 +19,8 @@ def product(terms: Sequence[Term], vectors: Tensor) -> Tensor:
 def form(terms: Sequence[Term], nonnegative: bool = False) -> Tensor:
     """The sum of all entries of all terms, which may differ in shape. Its gradients come from the same sweep.
 
-    ``nonnegative`` says that only rounding could make the sum negative, and lifts it to 0 if so.
+    ``nonnegative`` says that only rounding could make the sum negative, and lifts it to 0 if so. It is
+    ignored for terms with a formula, which nothing has shown to be positive.
     """
     spec, operands = _pack(terms)
     return _rules.form(spec, choice.name, nonnegative, *operands)

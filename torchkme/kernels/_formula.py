@@ -37,8 +37,6 @@ class Formula(Kernel):
         tensor([[0.3679]])
     """
 
-    is_conditionally_positive = False  # or losses would lift a truly negative value to 0
-
     def __init__(self, function: Callable[..., Any], /, **parameters: ArrayLike | float) -> None:
         super().__init__()
         if not callable(function):

@@ -17,8 +17,8 @@ try:
         import keopscore
         import pykeops
         from pykeops.torch import LazyTensor
-except (OSError, ValueError) as error:  # it makes its cache folder, and probes the compiler
-    raise ImportError(f"KeOps failed to start ({error})") from error
+except Exception as error:  # its import also writes a cache folder, unpickles files and runs the compiler
+    raise ImportError(f"KeOps could not be imported ({error})") from error
 
 __all__ = ["LazyTensor", "check_available", "compile_row_sums", "pykeops", "run"]
 

@@ -1,5 +1,6 @@
 """The sum of an expression over j, as a LazyTensor reduction."""
 
+import math
 import operator
 from collections.abc import Callable
 from functools import lru_cache
@@ -37,6 +38,9 @@ _PRIMITIVES: dict[str, Callable[..., Any]] = {
 }
 # KeOps computes a repeated part again at each use, unless told not to. For these that is no loss.
 _CHEAP = ("add", "multiply", "negate", "square", "abs", "sign", "less", "equal", "where", "slice", "concat", "outer")
+# KeOps holds the interpreter while it runs, so on the CPU it gets strips of rows, between which Ctrl-C can act.
+_PAIRS_PER_CALL = 2**26
+_FEWEST_ROWS = 256
 
 
 def row_sums(output: Expression, known: dict[Expression, Tensor], shape: tuple[int, ...]) -> Tensor:
@@ -49,12 +53,19 @@ def row_sums(output: Expression, known: dict[Expression, Tensor], shape: tuple[i
         values = evaluate(output, known)
         return (values.sum(-2) * (m // values.shape[-2])).expand(*batch, n, -1)
     reduction, inputs = _compile(output, like.dtype, like.device, len(batch))
-    arguments = []
+    arguments = {}
     for part in inputs:
         points = [n] if "x" in part.sides else [m] if "y" in part.sides else []
         values = evaluate(part, known).flatten(-3, -2).expand(*batch, -1, -1)
-        arguments.append(values.reshape(*batch, *points, part.width).contiguous())
-    return runtime.run(reduction, arguments)
+        arguments[part] = values.reshape(*batch, *points, part.width).contiguous()
+    step = max(_FEWEST_ROWS, _PAIRS_PER_CALL * n // math.prod(shape)) if like.is_cpu else n
+    strips = []
+    for start in range(0, n, step):
+        rows = {
+            part: arguments[part][..., start : start + step, :].contiguous() for part in inputs if "x" in part.sides
+        }
+        strips.append(runtime.run(reduction, [*(arguments | rows).values()]))
+    return torch.cat(strips, -2)
 
 
 def _is_pairwise(part: Expression) -> bool:
