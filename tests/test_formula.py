@@ -234,3 +234,30 @@ def test_bad_parameters():
     kernel.s = torch.ones(3)
     with pytest.raises(ValueError, match="s had 1 entries"):
         kernel(torch.randn(4, 3))
+
+
+def test_solves():
+    _, ours, theirs = problem("cityblock", torch.float64, n=60, m=60)
+    shifted = twin(cityblock, theirs[0], theirs[0], s=theirs[2]) + 0.1 * torch.eye(60, dtype=torch.float64)
+    actual = Formula(cityblock, s=ours[2])(ours[0]).solve(ours[1], shift=0.1)
+    expected = torch.linalg.solve(shifted, theirs[1])
+    assert_value(actual, expected, 100.0)
+    assert_same_gradients(actual, expected, ours, theirs, torch.float64)
+    with pytest.raises(ValueError, match="symmetric"):
+        Formula(lopsided, s=0.0)(ours[0]).solve(ours[1], shift=0.1)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda k, x, y: kme.two_sample_test(x, y, k, 49, torch.Generator().manual_seed(0)).null,
+        lambda k, x, y: kme.independence_test(x, y, k, k, 49, torch.Generator().manual_seed(0)).null,
+        lambda k, x, y: (kme.Embedding(k, x) - kme.Embedding(k, y)).norm(),
+        lambda k, x, y: kme.mercer(k, x, 3).eigenvalues,
+        lambda k, x, y: kme.nn.KernelRidge(k).fit(x, y)(y),
+        lambda k, x, y: kme.nn.ConditionalMeanEmbedding(k, k, ridge=0.01).fit(x, y)(y)(x),
+    ],
+)
+def test_upper_layers_match_the_built_in_kernel(use):
+    x, y = torch.randn(2, 40, 2, dtype=torch.float64)
+    torch.testing.assert_close(use(Formula(gaussian, s=0.8), x, y), use(Gaussian(0.8), x, y))

@@ -4,7 +4,6 @@ import os
 import subprocess
 import sys
 from functools import partial, reduce
-from itertools import chain
 from operator import mul
 from pathlib import Path
 
@@ -16,6 +15,7 @@ from tests import oracle
 from tests.cases import DATA, KERNELS, assert_same_gradients, assert_value, leaves
 from tests.formulas import check_formula, cityblock, problem, twin
 from tests.test_contract import check_mmd, check_product, make
+from torchkme._backends.keops import runtime
 from torchkme.kernels import Formula, Gaussian
 
 
@@ -25,6 +25,14 @@ def keops():
         yield
 
 
+@pytest.fixture
+def launches(monkeypatch):
+    """The calls that reach KeOps."""
+    calls, run = [], runtime.run
+    monkeypatch.setattr(runtime, "run", lambda *args: calls.append(args) or run(*args))
+    return calls
+
+
 @pytest.mark.parametrize("data", DATA)
 def test_contract(keops, data):
     x, y, bandwidth = make(67, 101, 3, torch.float32, data)
@@ -32,7 +40,7 @@ def test_contract(keops, data):
     check_mmd("laplace", x, y, bandwidth)
 
 
-def test_every_family_of_profiles(keops, device):
+def test_every_family_of_profiles(keops, launches, device):
     """As one product, which makes one formula."""
     names = ["gaussian_scales", "matern52", "rq_steep", "energy", "polynomial"]
     x, _, bandwidth = make(70, 1, 4, torch.float64, per_feature=True)
@@ -40,6 +48,7 @@ def test_every_family_of_profiles(keops, device):
     kernel = reduce(mul, [KERNELS[name][0](ours[1]) for name in names])
     actual = kernel(ours[0]).off_diagonal().sum()
     expected = reduce(mul, [KERNELS[name][1](theirs[0], *theirs) for name in names]).sum()  # -r is 0 on the diagonal
+    assert launches
     assert_value(actual, expected, 0.0)
     assert_same_gradients(actual, expected, ours, theirs, torch.float64)
 
@@ -56,14 +65,16 @@ def test_triangle_in_strips_of_rows(keops, monkeypatch):
     assert_value(Gaussian(1.0)(x, y).triu() @ v, oracle.gaussian(x, y).triu(1) @ v.double(), v.abs().sum(0))
 
 
-def test_every_primitive(keops, device):
-    names = ["smooth", "piecewise", "matrices"]
-    functions, ours, theirs = zip(*[problem(name, torch.float64, device=device) for name in names], strict=True)
-    lazy = [Formula(f, s=s)(x, y.detach()) for f, (x, y, s) in zip(functions, ours, strict=True)]
-    dense = [twin(f, x, y.detach(), s=s) for f, (x, y, s) in zip(functions, theirs, strict=True)]
-    actual, expected = reduce(mul, lazy).sum(), reduce(mul, dense).sum()
-    assert_value(actual, expected, 0.0)
-    assert_same_gradients(actual, expected, [*chain(*ours)], [*chain(*theirs)], torch.float64)
+@pytest.mark.parametrize("name", ["smooth", "piecewise", "matrices"])
+def test_every_primitive(keops, launches, name, device):
+    check_formula(name, lambda k, x, y: k(x, y.detach()).sum(), dtype=torch.float64, device=device)
+    assert launches
+
+
+def test_a_formula_too_deep_for_keops_runs_on_tiles():
+    x = torch.randn(6, 250)
+    kernel = Formula(lambda x, y: sum(x[k] * y[k] for k in range(250)))
+    assert_value(kernel(x).sum(), oracle.linear(x, x).sum(), 36 * 250.0)
 
 
 def test_formulas_that_ignore_a_point(keops):
@@ -72,16 +83,13 @@ def test_formulas_that_ignore_a_point(keops):
     assert_value(Formula(lambda x, y: y.sum(-1))(x, y).sum(1), y.sum().expand(5), 7.0)
 
 
-def test_auto_gives_keops_the_formulas_alone(monkeypatch):
-    from torchkme._backends.keops import runtime
-
-    calls, run = [], runtime.run
+def test_auto_gives_keops_the_formulas_alone(launches):
     _, ours, theirs = problem("cityblock")
     loss = partial(kme.mmd2, ours[0], ours[1].detach(), Formula(cityblock, s=ours[2]) + Gaussian(ours[2]))
     loss()
-    monkeypatch.setattr(runtime, "run", lambda *args: calls.append(args) or run(*args))
+    launches.clear()  # compiling launches once more
     actual = loss()
-    assert len(calls) == 3  # one sweep for each block, gradients included
+    assert len(launches) == 3  # one sweep for each block, gradients included
     expected = oracle.mmd2(
         lambda x, y: twin(cityblock, x, y, s=theirs[2]) + oracle.gaussian(x, y, theirs[2]),
         theirs[0],

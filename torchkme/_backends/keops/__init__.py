@@ -11,7 +11,7 @@ from torchkme._backends.formulas.expressions import Expression, variable
 from torchkme._backends.formulas.factors import with_variables
 from torchkme._backends.keops import runtime
 from torchkme._backends.keops.expressions import INDEX, INDEX_BASE, value_and_gradients
-from torchkme._backends.keops.sums import row_sums
+from torchkme._backends.keops.sums import is_compilable, row_sums
 from torchkme._backends.terms import X_SIDE, Y_SIDE, Plan, Term, term_shape
 from torchkme._backends.tiled import TiledBackend, nan_unless_finite, without_autocast
 
@@ -21,7 +21,7 @@ _COLUMN_COUNTS = (1, 4, 16)
 
 
 class KeOpsBackend(TiledBackend):
-    """KeOps only reduces, so explicit matrices, as results or as factors, are left to the tiles."""
+    """Leaves to the tiles what KeOps cannot do: explicit matrices, as results or as factors, and huge formulas."""
 
     def describe(self) -> str:
         return f"available, KeOps {runtime.pykeops.__version__}"
@@ -29,7 +29,7 @@ class KeOpsBackend(TiledBackend):
     @without_autocast
     def product(self, plan: Plan, operands: Sequence[Tensor], vectors: Tensor, dtype: torch.dtype) -> Tensor:
         columns = vectors.shape[-1]
-        if "matrix" in plan.arguments or columns > _COLUMN_COUNTS[-1]:
+        if columns > _COLUMN_COUNTS[-1] or not _suits_keops(plan, operands, ()):
             return super().product(plan, operands, vectors, dtype)
         padded = next(count for count in _COLUMN_COUNTS if count >= columns)
         extended, right = [*operands, pad(vectors, (0, padded - columns))], variable("y", len(operands), padded)
@@ -41,7 +41,7 @@ class KeOpsBackend(TiledBackend):
 
     @without_autocast
     def form(self, plan: Plan, operands: Sequence[Tensor], wanted: Sequence[int], dtype: torch.dtype) -> list[Tensor]:
-        if "matrix" in plan.arguments:
+        if not _suits_keops(plan, operands, wanted):
             return super().form(plan, operands, wanted, dtype)
         total = nan_unless_finite(plan, operands).double()
         gradients = {slot: operands[slot].new_zeros(operands[slot].shape, dtype=torch.float64) for slot in wanted}
@@ -53,6 +53,15 @@ class KeOpsBackend(TiledBackend):
 def load(device: torch.device) -> KeOpsBackend:
     runtime.check_available(device)
     return KeOpsBackend()
+
+
+def _suits_keops(plan: Plan, operands: Sequence[Tensor], wanted: Sequence[int]) -> bool:
+    def sweep(term: Term) -> Expression:
+        factors = with_variables(term.factors, operands, len(plan.batch_shape(operands)))
+        return value_and_gradients(factors, term.pairs, tuple(wanted), None)[0]
+
+    terms = [*plan.terms, *[term.transposed() for term in plan.terms if wanted and not term.is_symmetric()]]
+    return "matrix" not in plan.arguments and all(is_compilable(sweep(term)) for term in terms)
 
 
 def _add_gradients(term: Term, operands: Sequence[Tensor], gradients: dict[int, Tensor], dtype: torch.dtype) -> Tensor:

@@ -41,6 +41,21 @@ _CHEAP = ("add", "multiply", "negate", "square", "abs", "sign", "less", "equal",
 # KeOps holds the interpreter while it runs, so on the CPU it gets strips of rows, between which Ctrl-C can act.
 _PAIRS_PER_CALL = 2**26
 _FEWEST_ROWS = 256
+_MOST_STEPS = 3000  # beyond this KeOps takes minutes to write and compile its code
+_DEEPEST = 150  # it parses a formula as Python, which allows 200 nested brackets
+
+
+@lru_cache(maxsize=1024)
+def is_compilable(output: Expression) -> bool:
+    """KeOps spells out a shared part at each use, so the text of a high derivative can be enormous."""
+    pairwise = [part for part in ordered(output) if _is_pairwise(part)]
+    steps: dict[Expression, int] = {}
+    depths: dict[Expression, int] = {}
+    for part in pairwise:
+        steps[part] = 1 + sum([steps.get(source, 1) for source in part.inputs])
+        depths[part] = 1 + max([depths.get(source, 1) for source in part.inputs])
+    factorised = sum([part.operation not in _CHEAP for part in pairwise])
+    return steps.get(output, 1) <= _MOST_STEPS and depths.get(output, 1) + factorised <= _DEEPEST
 
 
 def row_sums(output: Expression, known: dict[Expression, Tensor], shape: tuple[int, ...]) -> Tensor:
