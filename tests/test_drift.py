@@ -14,7 +14,7 @@ from torchkme.stream import DriftDetector
 @pytest.mark.parametrize("name", ["gaussian", "energy", "sum", "product"])
 def test_statistics_are_each_windows_mmd_in_any_chunking(name, device):
     kernel, twin = KERNELS[name][0](1.0), lambda a, b: KERNELS[name][1](a, b, 1.0)
-    reference, x = torch.randn(60, 2), torch.randn(50, 2)
+    reference, x = torch.randn(75, 2), torch.randn(50, 2)
     x[20:] += 3
     detector = DriftDetector(reference, kernel, window=7, mean_time=50)
     parts = copy.deepcopy(detector)
@@ -41,14 +41,14 @@ def test_a_shift_is_found_within_a_window():
 
 @pytest.mark.parametrize("kernel", [None, Delta()])
 def test_a_constant_stream_raises_no_alarm_until_it_changes(kernel):
-    detector = DriftDetector(torch.ones(40, dtype=torch.long), kernel, window=10, mean_time=20)
+    detector = DriftDetector(torch.ones(100, dtype=torch.long), kernel, window=10, mean_time=20)
     assert not detector.update([1] * 100).drifted and detector.update([2] * 3).drifted
 
 
 def test_state_is_saved_kept_on_errors_and_reset():
     detector, x = DriftDetector(torch.randn(100), window=10, mean_time=50), torch.randn(60) + 1
     first = detector.update(x[:25])
-    restored = reloaded(detector, DriftDetector(torch.randn(20), window=5, mean_time=10))
+    restored = reloaded(detector, DriftDetector(torch.randn(50), window=5, mean_time=10))
     with pytest.raises(ValueError, match="NaN"):
         detector.update([0.0, math.nan])
     ours, theirs = detector.update(x[25:]), restored.update(x[25:])
@@ -58,8 +58,9 @@ def test_state_is_saved_kept_on_errors_and_reset():
 
 
 @pytest.mark.parametrize(
-    ("options", "message"), [({"window": 1}, "window"), ({"window": 60}, "4 windows"), ({"mean_time": 60}, "mean_time")]
+    ("options", "message"),
+    [({"window": 1}, "window"), ({"window": 60}, "10 windows"), ({"mean_time": 60}, "mean_time")],
 )
 def test_bad_input(options, message):
     with pytest.raises(ValueError, match=message):
-        DriftDetector(torch.randn(200), **options)
+        DriftDetector(torch.randn(500), **options)

@@ -8,7 +8,7 @@ import torch.distributed as dist
 import torchkme as kme
 from tests import oracle
 from tests.cases import DATA, KERNELS, assert_value
-from torchkme.kernels import Delta, Gaussian
+from torchkme.kernels import Deep, Delta, Gaussian
 from torchkme.stream import StreamingMMD, chunked_hsic, chunked_mmd2
 
 
@@ -58,6 +58,12 @@ def test_memmaps_are_never_read_whole(tmp_path, monkeypatch):
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < 0.75 * file.nbytes
+
+
+def test_batch_normalisation_does_not_see_the_chunks():
+    kernel, x, y = Deep(torch.nn.BatchNorm1d(2)), torch.randn(50, 2), torch.randn(50, 2) + 1
+    actual = chunked_mmd2(x, y, kernel, chunk_rows=20)
+    torch.testing.assert_close(actual.float(), kme.mmd2(x, y, kernel.eval()))
 
 
 def test_progress_reaches_the_end(capsys):

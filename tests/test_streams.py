@@ -116,7 +116,7 @@ def test_forgetting_weights_each_row_by_its_age(unbiased):
         lambda x: x.half(),
         lambda x: x.to(torch.int8),
         lambda x: x.T.contiguous().T,
-        lambda x: x.numpy(),
+        lambda x: x.numpy()[::-1],
         lambda x: x.tolist(),
     ],
 )

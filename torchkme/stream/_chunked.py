@@ -7,8 +7,9 @@ import torch.distributed as dist
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from torchkme._distributed import LOCAL, reducer_for
 from torchkme._inputs import ArrayLike, widest_dtype
-from torchkme.features._shared import check_count
+from torchkme.features._shared import check_count, frozen
 from torchkme.gram import LazyGram
 from torchkme.gram._centring import centring_offsets
 from torchkme.kernels import Kernel
@@ -55,7 +56,7 @@ def chunked_mmd2(
     samples = Rows(x, "x", 1 + unbiased), Rows(y, "y", 1 + unbiased)
     check_alike(*samples, axis=1)
     sweep = _Sweep(samples, device, chunk_rows, distributed, group)
-    kernel = resolved(kernel_or_default(kernel), samples, sweep.device)
+    kernel = sweep.fixed(kernel_or_default(kernel), samples)
     total = sweep.zeros(())
     with sweep.bar(sum(map(len, samples)), 1, progress):
         for left, right in (samples[:1] * 2, samples, samples[1:] * 2):
@@ -97,7 +98,7 @@ def chunked_hsic(
     check_alike(*samples, axis=0)
     sweep, n = _Sweep(samples, device, chunk_rows, distributed, group), len(samples[0])
     given = kernel_or_default(kernel_x, "kernel_x"), kernel_or_default(kernel_y, "kernel_y")
-    kernels = [resolved(kernel, [sample], sweep.device) for kernel, sample in zip(given, samples, strict=True)]
+    kernels = [sweep.fixed(kernel, [sample]) for kernel, sample in zip(given, samples, strict=True)]
 
     def grams() -> Iterator[tuple[slice, slice, list[LazyGram]]]:
         for i, j, rows, columns in sweep.blocks(samples, samples):
@@ -131,14 +132,17 @@ class _Sweep:
         distributed: bool,
         group: dist.ProcessGroup | None,
     ) -> None:
-        if group is not None and not distributed:
-            raise ValueError(f"group={group} has no effect without distributed=True. Pass both or neither.")
+        shared = reducer_for(distributed, group) is not LOCAL
         self.device, self.group = samples[0].device if device is None else torch.device(device), group
-        self.rank, self.ranks = (dist.get_rank(group), dist.get_world_size(group)) if distributed else (0, 1)
+        self.rank, self.ranks = (dist.get_rank(group), dist.get_world_size(group)) if shared else (0, 1)
         if chunk_rows is None:
             most = _MOST_CPU_ROWS if self.device.type == "cpu" else _MOST_DEVICE_ROWS
             chunk_rows = min(most, *[sample.chunk_rows(self.device) for sample in samples])
         self.size = check_count(chunk_rows, "chunk_rows")
+
+    def fixed(self, kernel: Kernel, samples: Sequence[Rows]) -> Kernel:
+        """A copy that treats all chunks alike: with one median, and any encoder in eval mode."""
+        return resolved(frozen(kernel).to(self.device), samples, self.device)
 
     def zeros(self, shape: tuple[int, ...]) -> Tensor:
         return torch.zeros(shape, dtype=widest_dtype(self.device), device=self.device)

@@ -15,7 +15,7 @@ from torchkme.stream._rows import Rows
 from torchkme.stream._state import Stateful
 from torchkme.stream._windows import alarm_rows, calibrated_threshold, window_pair_sums, window_sums
 
-_FEWEST_WINDOWS = 4  # in the reference
+_FEWEST_WINDOWS = 10  # in the reference; with fewer, its own noise sets the false-alarm rate
 
 
 @dataclass(frozen=True)
