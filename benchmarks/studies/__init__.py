@@ -1,0 +1,1 @@
+"""Statistical studies, which count outcomes rather than time: ``python -m benchmarks.studies.<name>``."""
