@@ -79,9 +79,8 @@ def _add_gradients(term: Term, operands: Sequence[Tensor], gradients: dict[int, 
             if side == "x":
                 gradients[slot].add_(share * multiplier, alpha=2 if symmetric else 1)
             else:
-                gradients[slot] += (share.sum(-2, keepdim=True, dtype=torch.float64) * multiplier).view_as(
-                    gradients[slot]
-                )
+                summed = share.sum(-2, keepdim=True, dtype=torch.float64) * multiplier
+                gradients[slot] += summed.view_as(gradients[slot])
         shared = []
     total = values.sum((-2, -1), dtype=torch.float64)
     if term.gain in gradients:
@@ -92,7 +91,7 @@ def _add_gradients(term: Term, operands: Sequence[Tensor], gradients: dict[int, 
 def _sweep(
     term: Term, operands: Sequence[Tensor], wanted: Sequence[int], dtype: torch.dtype, right: Expression | None = None
 ) -> tuple[Tensor, list[tuple[tuple, Tensor]]]:
-    """The row sums of the bare term (times ``right``), and those of its gradient in each variable's settings."""
+    """The row sums of the bare term (times ``right``), and of its gradients, each with its (side, slot, width)."""
     points = operands[term.factors[0].x]
     batch, (n, m) = points.shape[:-2], term_shape(term, operands)
     factors = with_variables(term.factors, operands, len(batch))
