@@ -78,6 +78,16 @@ def _kernels_stay_the_same_on_all_ranks_without_ddp():
         assert_close(loss.state_dict(), twin.state_dict())
 
 
+def _a_loss_can_live_inside_ddp():
+    (x, y), kernel = _batch(), kernels.Gaussian(learnable=True)
+    twin = kme.nn.MMDLoss(kernel).fit(y, landmarks=10)
+    loss = DistributedDataParallel(kme.nn.MMDLoss(copy.deepcopy(kernel), distributed=True).fit(y, landmarks=10))
+    loss(*_own(x, y)).backward()
+    twin(x, y).backward()
+    _check_gradients(loss, twin)
+    assert_close(loss(*_own(x)), twin(x))
+
+
 def _other_inputs():
     x, y = _batch()
     labels, weights = y[:, 0] > 0, x[:, 0].exp()
@@ -133,6 +143,8 @@ def _compiled():
     assert_close(value, kme.hsic(x, y))
     expected = _own(*torch.autograd.grad(kme.hsic(x, y), x))[0] * dist.get_world_size()
     assert_close(torch.autograd.grad(value, own_x)[0], expected)
+    with pytest.raises(RuntimeError, match="functorch"):
+        torch.func.grad(loss)(own_x, own_y)
 
 
 def _no_collective_unless_asked():
@@ -150,6 +162,7 @@ def _run_rank(rank, size, store):
     _ddp_step_equals_a_single_process()
     _gradient_penalty_equals_a_single_process()
     _kernels_stay_the_same_on_all_ranks_without_ddp()
+    _a_loss_can_live_inside_ddp()
     _other_inputs()
     _each_rank_reduces_its_share()
     _bad_shapes_raise_on_every_rank()

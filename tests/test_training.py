@@ -53,6 +53,14 @@ def test_running_median_under_checkpointing():
         (checkpoint(loss, x, y, use_reentrant=False) + loss(2 * x, y)).backward()
 
 
+def test_running_median_needs_eval_under_torch_func():
+    loss, (x, y) = MMDLoss(Gaussian("running_median")), torch.randn(2, 3, 9, 2)
+    for call in (lambda: torch.func.grad(loss)(x[0], y[0]), lambda: torch.vmap(loss)(x, y)):
+        with pytest.raises(RuntimeError, match=r"in-?place"):
+            call()
+    assert_close(torch.func.grad(loss.eval())(x[0], y[0]), torch.func.grad(kme.mmd2)(x[0], y[0]))
+
+
 def test_running_median_compiles():
     loss, twin = [MMDLoss(Gaussian("running_median", learnable=True)) for _ in range(2)]
     compiled = torch.compile(loss, fullgraph=True, dynamic=True, backend="aot_eager")
@@ -134,6 +142,15 @@ def test_landmarks_report_their_error(d, device):
     assert abs(loss(x).sqrt() - kme.mmd(x, reference, kernel)) <= error
     unbiased = reloaded(loss, MMDLoss(kernel, unbiased=True).to(device))
     assert abs(unbiased(x) - kme.mmd2(x, reference, kernel, unbiased=True)) <= 2 * error * loss(x).sqrt() + error**2
+
+
+@pytest.mark.parametrize("kernel", [Gaussian(2.0), kme.kernels.Linear()])
+def test_spare_landmarks_do_not_cost_accuracy(kernel):
+    x, reference = torch.randn(50, 2), torch.randn(2000, 2)
+    loss = MMDLoss(kernel).fit(reference, landmarks=256)
+    assert loss.fitted.weights.abs().mean() < 2
+    assert loss.fitted.error**2 < torch.finfo(torch.float32).eps  # too small to show in the loss
+    assert abs(loss(x).sqrt() - kme.mmd(x.double(), reference, kernel)) < loss.fitted.error + 1e-6
 
 
 def test_a_reference_is_a_snapshot_and_survives_a_failed_fit():

@@ -1,6 +1,7 @@
 """Every loss and LazyGram product under each of torch's transforms, against its naive twin under the same one."""
 
 import copy
+import sys
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import torchkme as kme
+from benchmarks.runner import peak_and_time
 from tests import losses, oracle
 from torchkme import kernels
 from torchkme._backends import get_backend
@@ -106,6 +108,15 @@ def test_vmap_is_one_launch(monkeypatch):
     assert x.grad.any()
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
+@pytest.mark.parametrize("name", NAMES)
+def test_second_derivatives_take_linear_memory(name):
+    ours, _ = pair(name, CPU, torch.float32)
+    _penalty(ours, *samples(9, dtype=torch.float32))  # loads what is loaded once
+    peak, _ = peak_and_time(lambda: _penalty(ours, *samples(2500, dtype=torch.float32)), CPU)
+    assert peak < 12e6  # one Gram matrix would take 25 MB
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("name", NAMES)
 def test_activation_checkpointing(name, reentrant):
@@ -185,6 +196,13 @@ def test_kernels_can_be_made_inside_a_compiled_function():
     compiled, (x, y) = torch.compile(loss, fullgraph=True, dynamic=True, backend="aot_eager"), samples(9)
     for settings in [(1.5, 0.7), (0.4, 3.0)]:
         assert_close(compiled(x, y, *settings), loss(x, y, *settings))
+
+
+def test_a_compiled_log_density_has_its_score_in_inference_mode():
+    (ours, twin), (x, y) = pair("ksd"), samples(9)
+    with torch.inference_mode():
+        value = torch.compile(lambda x, y: ours(x, y), fullgraph=True, backend="aot_eager")(x.clone(), y.clone())
+    assert_close(value, twin(x, y))
 
 
 def test_compiled_func_grad():

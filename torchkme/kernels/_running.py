@@ -36,7 +36,7 @@ class RunningMedian(nn.Module):
         return self.current(batch_median)
 
     def _check_is_latest(self, batch_median: Tensor) -> None:
-        if self.latest != batch_median.to(self.latest):
+        if not self.latest.allclose(batch_median.to(self.latest), rtol=0, atol=0, equal_nan=True):
             raise RuntimeError(
                 "A running median has moved since the call that this checkpoint repeats, so the gradient would be "
                 "wrong. Call the loss outside the checkpoint, or give each call its own kernel."

@@ -22,7 +22,6 @@ def linear_hsic(samples: Sequence[Tensor], pairs: Sequence[tuple[int, int]], unb
 
 def _squared_covariances(samples: list[Tensor], pairs: Sequence[tuple[int, int]], unbiased: bool) -> list[Tensor]:
     n = samples[0].shape[0]
-    # The result is flat in the mean only without `unbiased`, and only to first order, so it stays in the graph.
     centred = [sample - sample.mean(0) for sample in samples]
     totals = [(centred[i].T @ centred[j]).square().sum() for i, j in pairs]
     if not unbiased:

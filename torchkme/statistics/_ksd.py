@@ -102,7 +102,8 @@ def score_of(log_density: PointFunction, x: Tensor) -> Tensor:
     # Plain autograd is quicker, and works inside activation checkpoints.
     tracking = torch.is_grad_enabled()
     with torch.inference_mode(False), torch.enable_grad():
-        points = x if tracking and x.requires_grad else x.detach().clone().requires_grad_()
+        # An alias, as log_density may also hold x itself, which is then a constant of the density.
+        points = x.view_as(x) if tracking and x.requires_grad else x.detach().clone().requires_grad_()
         return torch.autograd.grad(total(points), points, create_graph=tracking)[0]
 
 

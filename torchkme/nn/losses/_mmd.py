@@ -1,12 +1,10 @@
 """The MMD as a loss, between two batches or between a batch and a fixed reference."""
 
-import torch
 from torch import Tensor
 
 from torchkme._distributed import Group, reducer_for
 from torchkme._inputs import ArrayLike, as_comparable, as_sample, check_finite, working_dtype
 from torchkme.embedding import Embedding
-from torchkme.features import pivoted_cholesky
 from torchkme.features._nystrom import widened
 from torchkme.features._shared import check_count, frozen
 from torchkme.gram import IDENTITY, Factor, Term, averaged, weighted
@@ -14,6 +12,9 @@ from torchkme.kernels import Kernel
 from torchkme.kernels._default import kernel_or_default
 from torchkme.nn.operators._fitted import FittedModule, State, resolved
 from torchkme.statistics import mmd2
+
+# As a share of k(x, x). Without it, close landmarks get huge weights of opposite signs, which float32 cannot sum.
+_SHIFT = 1e-6
 
 
 class Reference(State):
@@ -95,25 +96,25 @@ def _summarise(kernel: Kernel, sample: Tensor, landmarks: int | None) -> Referen
     gram = widened(kernel(sample))  # the error is a small difference of two such sums
     distinct = gram.off_diagonal().sum()
     biased, unbiased = (distinct + gram.diagonal().sum()) / m**2, distinct / (m * (m - 1))
-    atoms, weights, lost = sample, None, torch.zeros_like(biased)
-    if landmarks is not None and check_count(landmarks, "landmarks") < m:
-        atoms, weights, kept = _projection(kernel, sample, landmarks)
-        lost = (biased - kept).clamp_min(0)
+    if landmarks is None or check_count(landmarks, "landmarks") >= m:
+        atoms, weights, norm, inner = sample, None, biased, biased
+    else:
+        atoms, weights, norm, inner = _compress(kernel, sample, landmarks)
     return Reference(
         kernel=kernel,
         atoms=atoms,
         weights=weights,
-        biased_term=biased - lost,
-        unbiased_term=unbiased - lost,
-        error=lost.sqrt(),
+        biased_term=norm,
+        unbiased_term=norm + (unbiased - biased),
+        error=(norm - 2 * inner + biased).clamp_min(0).sqrt(),
     )
 
 
-def _projection(kernel: Kernel, sample: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Landmarks, the weights that bring them closest to the sample's embedding, and their squared norm."""
-    candidates = Embedding(kernel, sample).herd(count).points
-    factor, pivots, _ = pivoted_cholesky(kernel(candidates), count)  # drops repeats, and what adds nothing
-    atoms, lower = candidates[pivots], factor[pivots]
-    values = widened(kernel(atoms, sample)).mean(1)[:, None]
-    weights = torch.cholesky_solve(values, lower)
-    return atoms, (len(atoms) * weights).to(working_dtype(sample)), (weights * values).sum()
+def _compress(kernel: Kernel, sample: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Herded landmarks, their best weights, and their embedding's inner products with itself and the sample's."""
+    atoms = sample[Embedding(kernel, sample).herd(count).indices.unique()]
+    gram, values = widened(kernel(atoms)), widened(kernel(atoms, sample)).mean(1)
+    shift = _SHIFT * (gram.diagonal().mean().item() or 1.0)
+    stored = (len(atoms) * gram.solve(values, shift=shift)).to(working_dtype(sample))
+    weights = stored.to(values.dtype) / len(atoms)
+    return atoms, stored[:, None], gram.bilinear(weights), weights @ values
