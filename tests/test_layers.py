@@ -1,0 +1,22 @@
+"""Imports point down only."""
+
+import re
+from pathlib import Path
+
+import torchkme
+
+ROOT = Path(torchkme.__file__).parent
+BOTTOM_UP = [
+    *("_inputs", "_autograd", "_numerics", "_backends", "solvers", "gram", "_distributed", "kernels", "features"),
+    *("statistics", "embedding", "stream", "significance", "nn", "plot", "__init__", "__main__"),
+]
+
+
+def test_imports_point_down():
+    upward = [
+        (str(path), imported)
+        for path in ROOT.rglob("*.py")
+        for imported in re.findall(r"^\s*from torchkme(?:\.| import )(\w+)", path.read_text(), re.MULTILINE)
+        if BOTTOM_UP.index(imported) > BOTTOM_UP.index(path.relative_to(ROOT).parts[0].removesuffix(".py"))
+    ]
+    assert not upward
