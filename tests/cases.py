@@ -50,13 +50,18 @@ KERNELS = {
 }
 
 
+def _same_every_time(n, d):
+    generator = torch.Generator(torch.get_default_device()).manual_seed(0)
+    return torch.randn(n, d, generator=generator, dtype=torch.float64)
+
+
 def _tight_clusters(n, d):
-    centres = 300 * torch.randn(3, d, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    centres = 300 * _same_every_time(3, d)
     return centres[torch.arange(n) % 3] + torch.randn(n, d) / math.sqrt(d)
 
 
 def _near_duplicates(n, d):
-    base = torch.randn(n, d, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    base = _same_every_time(n, d)
     return (base[torch.arange(n) // 2] + 1e-4 * torch.randn(n, d)) / math.sqrt(d)
 
 

@@ -1,13 +1,31 @@
+import os
+from contextlib import nullcontext
+from importlib.util import find_spec
+
 import pytest
 import torch
 
 import torchkme as kme
 from torchkme import _backends
-from torchkme._backends import cpu
 
-NATIVE = cpu.load(torch.device("cpu")).instruction_set
-OLDER_INSTRUCTION_SETS = cpu.INSTRUCTION_SETS[: cpu.INSTRUCTION_SETS.index(NATIVE)]
-BACKENDS = ["cpu", *[f"cpu-{name}" for name in OLDER_INSTRUCTION_SETS], "torch"]
+CPU = torch.device("cpu")
+DEVICE = torch.device("cuda") if torch.cuda.is_available() else CPU
+if DEVICE == CPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it as it is imported
+
+BACKENDS = ["torch"]
+if find_spec("torchkme._backends._simd"):
+    from torchkme._backends import cpu
+
+    OLDER_INSTRUCTION_SETS = cpu.INSTRUCTION_SETS[: cpu.INSTRUCTION_SETS.index(cpu.load(CPU).instruction_set)]
+    BACKENDS += ["cpu", *[f"cpu-{name}" for name in OLDER_INSTRUCTION_SETS]]
+if find_spec("triton"):
+    BACKENDS += ["triton"]
+
+
+def pytest_configure(config):
+    # The interpreter computes in NumPy, also on the lanes that a mask discards.
+    config.addinivalue_line("filterwarnings", "ignore::RuntimeWarning:triton.runtime.interpreter")
 
 
 @pytest.fixture(autouse=True)
@@ -18,16 +36,27 @@ def _seed():
 @pytest.fixture
 def device():
     """CUDA where there is one. `make gpu-check` runs every test that asks for this."""
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    return DEVICE
+
+
+@pytest.fixture
+def deterministic():
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
 
 
 @pytest.fixture(params=BACKENDS)
 def backend(request, monkeypatch):
-    """Runs the test on each backend, and on each instruction set that this processor has."""
+    """Runs the test on each backend and instruction set. Except for `cpu`, new tensors are on CUDA if there is one."""
     name, _, instruction_set = request.param.partition("-")
     if instruction_set:
         monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: instruction_set)
         _backends.get_backend.cache_clear()
         request.addfinalizer(_backends.get_backend.cache_clear)
-    with kme.use_backend(name):
+    if name == "triton":
+        from tests.triton import setups
+
+        setups.use(monkeypatch, DEVICE, setups.for_small_problems(DEVICE))
+    with kme.use_backend(name), nullcontext() if name == "cpu" or DEVICE == CPU else DEVICE:
         yield name

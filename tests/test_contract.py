@@ -207,7 +207,9 @@ def test_fourier_sums(backend, n, count, d, dtype):
     assert_value(actual.to(dtype), torch.stack([phases.cos().sum(0), phases.sin().sum(0)]), n)
 
 
-def test_same_bits_every_time(backend):
+def test_same_bits_every_time(backend, request):
+    if backend == "triton":
+        request.getfixturevalue("deterministic")
     x, y = torch.randn(300, 10, requires_grad=True), torch.randn(250, 10)
     results = [(loss := kme.mmd2(x, y), *torch.autograd.grad(loss, x)) for _ in range(3)]
     assert all(torch.equal(a, b) for result in results for a, b in zip(result, results[0], strict=True))

@@ -1,0 +1,115 @@
+"""Checks on compiled kernels. They need a process without the interpreter, which test_compilation.py starts."""
+
+from collections import Counter
+from functools import partial
+
+import pytest
+import torch
+
+import torchkme as kme
+from benchmarks.offline import kernels_of
+from torchkme._backends import get_backend
+from torchkme._backends.terms import encode, plan_of, to_slots
+from torchkme._backends.triton import launch, shapes
+from torchkme.gram._median import _median
+from torchkme.kernels import Gaussian, Laplace, Matern, Polynomial, RationalQuadratic
+
+# sm_86 and later consumer GPUs share sm_80's table, and have less shared memory than it.
+SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}
+UNIT = Gaussian(1.0)
+
+
+def points(d, n=200, dtype=torch.float32):
+    return torch.ones(n, d, dtype=dtype)
+
+
+def gradient(d, kernel=UNIT, dtype=torch.float32, n=200):
+    return lambda: kernel(points(d, n, dtype).requires_grad_()).sum()
+
+
+def hsic(d, e):
+    def call():
+        x, y = points(d).requires_grad_(), points(e)
+        return kme.hsic(x, y, UNIT, UNIT, unbiased=True)
+
+    return call
+
+
+def gradient_without_memory(n, d, bandwidth=1.0):
+    """On the meta device any size is free, and reading a value, as a host sync would, raises."""
+    unaligned = torch.empty(n + n % 2, d, device="meta")[n % 2 :]
+    terms, operands = to_slots(Gaussian(bandwidth)(unaligned).terms)
+    get_backend("triton", unaligned.device).form(plan_of(encode(terms)), operands, [0], torch.float32)
+
+
+def fourier(d):
+    return lambda: get_backend("triton", torch.device("cpu")).fourier_sums(points(d), points(d)[0], points(d, 512))
+
+
+# name: (call, whether it takes tensor cores)
+REGIMES = {
+    "narrow 4": (gradient(3), False),
+    "narrow 12": (gradient(8, Laplace(1.0)), False),
+    "narrow": (gradient(8, Laplace(1.0), torch.float64), False),
+    "block": (gradient(128, dtype=torch.bfloat16, n=31), False),
+    "resident 32": (gradient(16, dtype=torch.float16), True),
+    "resident 64": (gradient(64), True),
+    "resident 128": (gradient(128), True),
+    "resident 256": (hsic(128, 128), True),
+    "streamed": (gradient(768), True),
+    "double": (gradient(64, dtype=torch.float64), True),
+}
+OTHERS = {
+    "matern": (gradient(32, Matern(1.0, 2.5, learnable=True)), True),
+    "mixture": (gradient(2, RationalQuadratic([1.0, 2.0], 0.3, learnable=True, scales=(1, 2))), False),
+    "two factors": (hsic(64, 8), True),
+    "polynomial": (gradient(2048, Polynomial(3)), True),
+    "many columns": (lambda: UNIT(points(3)).triu() @ points(999), True),
+    "dense": (lambda: UNIT(points(20), points(20)).to_dense(), True),
+    "narrow fourier": (fourier(3), False),
+    "wide fourier": (fourier(64), True),
+}
+CASES = [(name, 90) for name in REGIMES | OTHERS] + [(name, 80) for name in REGIMES]
+
+
+def test_the_cases_cover_the_launch_table():
+    assert REGIMES.keys() == shapes.hardware((9, 0), 1).table.keys()
+
+
+@pytest.mark.parametrize(("name", "capability"), CASES)
+def test_kernels_fit_the_hardware(name, capability):
+    call, on_tensor_cores = (REGIMES | OTHERS)[name]
+    kernels = kernels_of(call, capability)
+    table = shapes.hardware(divmod(capability, 10), 1).table
+    assert name not in table or table[name] in [kernel.shape for kernel in kernels]
+    assert on_tensor_cores == any(kernel.role == "tensor" for kernel in kernels)
+    for kernel in kernels:
+        assert kernel.shared_bytes <= SHARED_BYTES[capability]
+        hot = sum(map(kernel.opcodes, kernel.hot_loops), Counter())
+        assert not hot["STL"] + hot["LDL"], f"the {kernel.role} loop spills"
+        if kernel.role == "tensor":
+            assert hot["DMMA" if name == "double" else "HGMMA" if capability == 90 else "HMMA"]
+
+
+@pytest.mark.parametrize("d", [3, 64])
+def test_new_sizes_bandwidths_and_alignments_compile_nothing(d):
+    def calls(*settings):
+        for n, bandwidth in settings:
+            gradient_without_memory(n, d, bandwidth)
+
+    first = kernels_of(partial(calls, (1000, 1.0)), 90)
+    later = kernels_of(partial(calls, (129, 0.1), (4096, 7.0), (2**31 + 1, 1.0)), 90)
+    assert first
+    assert {kernel.compiled.hash for kernel in later} == {kernel.compiled.hash for kernel in first}
+
+
+def test_grids_stay_within_their_limit(monkeypatch):
+    programs = []
+    monkeypatch.setattr(launch, "_launch", lambda kernel, shape, count, arguments: programs.append(count))
+    kernels_of(lambda: [gradient_without_memory(10**8, d) for d in (3, 64, 768)], 90)
+    assert 65535 < max(programs) < 2**31
+
+
+@pytest.mark.parametrize("n", [256, 10**6])
+def test_the_median_needs_no_host_sync(n):
+    assert kernels_of(lambda: _median("triton", [torch.empty(n, 64, device="meta")] * 2), 90, least_tensor_work=2**28)

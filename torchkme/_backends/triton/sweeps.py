@@ -1,0 +1,136 @@
+"""Terms as sweeps. In a sweep each program owns a block of rows, walks along the columns and keeps row-wise sums.
+
+Sums along the other axis would cross threads, so a gradient on the y side is a sweep of the transposed term.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Literal, NamedTuple, TypeAlias
+
+from torchkme._backends.profiles import IDENTITY
+from torchkme._backends.terms import Factor, Pairs, Plan, Term
+
+RESULT = -1  # the target that is not a gradient; every other target is the slot whose gradient it is
+
+# A tile that belongs to a factor, and that factor's index. "argument" is q before a scalar metric.
+Part: TypeAlias = tuple[Literal["value", "slope", "argument", "cos", "sin"], int]
+
+
+class Output(NamedTuple):
+    """A reduction of the weights ``w = multiple * gain * (product of the parts)``, with the operands of ``points``:
+
+    - ``total``: ``sum_ij w_ij``
+    - ``rows``: ``sum_j w_ij``
+    - ``product``: ``sum_j w_ij y_jk``
+    - ``gaps``: ``sum_j w_ij metric_k (x_ik - y_jk)``
+    - ``metric``: ``sum_ij w_ij (x_ik - y_jk) (u_ik - v_jk)``, also summed over k if the metric is a scalar
+    - ``matrix``: ``w`` transposed, added to the target; ``new_matrix`` overwrites the target
+    """
+
+    reduction: Literal["total", "rows", "product", "gaps", "metric", "matrix", "new_matrix"]
+    parts: tuple[Part, ...]
+    gain: int | None = None
+    multiple: int = 1
+    points: Factor = Factor("dot", IDENTITY, None)
+
+
+class Sweep(NamedTuple):
+    """What one kernel computes. Slots count from 0 in order of use, so that like terms share a kernel."""
+
+    factors: tuple[Factor, ...]
+    outputs: tuple[Output, ...]
+    pairs: Pairs | Literal["half"]  # half: i < j, and i == j with weight 1/2
+    mean: int | None
+    origin: int | None = None  # (d,), subtracted from y in dot products
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    """A sweep in its place in a plan."""
+
+    sweep: Sweep
+    slots: tuple[int, ...]  # the plan's slot for each of the sweep's
+    targets: tuple[int, ...]  # one for each output
+    coefficient: int
+
+
+@lru_cache(maxsize=1024)
+def product_jobs(plan: Plan, vectors: int) -> list[Job]:
+    points = Factor("dot", IDENTITY, None, vectors)
+    return [_job(term, [(RESULT, Output("product", _values(term), term.gain, 1, points))]) for term in plan.terms]
+
+
+@lru_cache(maxsize=1024)
+def dense_jobs(plan: Plan) -> list[Job]:
+    """Threads lie along a sweep's rows, so the transposed terms write memory in order."""
+    jobs: list[Job] = []
+    for term in plan.terms:
+        is_new = not jobs and term.pairs in ("all", "distinct")  # a triangle skips tiles
+        output = Output("new_matrix" if is_new else "matrix", _values(term), term.gain)
+        jobs.append(_job(term.transposed(), [(RESULT, output)]))
+    return jobs
+
+
+@lru_cache(maxsize=1024)
+def form_jobs(plan: Plan, wanted: tuple[int, ...]) -> list[Job]:
+    jobs = []
+    for term in plan.terms:
+        symmetric = term.is_symmetric()
+        sides = []
+        for side in [term] if symmetric else [term, term.transposed()]:
+            gradients = _row_gradients(side, 2 if symmetric else 1)
+            if outputs := [(slot, output) for slot, output in gradients if slot in wanted]:
+                sides.append((side, outputs))
+        first, outputs = sides[0] if sides else (term, [])
+        outputs += [(slot, output) for slot, output in _totals(first) if slot == RESULT or slot in wanted]
+        jobs.append(_job(first, outputs, halved=symmetric and not sides))
+        jobs += [_job(*side) for side in sides[1:]]
+    return jobs
+
+
+def _values(term: Term, without: int | None = None) -> tuple[Part, ...]:
+    return tuple([("value", index) for index in range(len(term.factors)) if index != without])
+
+
+def _totals(term: Term) -> Iterator[tuple[int | None, Output]]:
+    yield RESULT, Output("total", _values(term), term.gain)
+    yield term.gain, Output("total", _values(term))
+    for index, factor in enumerate(term.factors):
+        yield factor.metric, Output("metric", (("slope", index), *_values(term, index)), term.gain, 1, factor)
+
+
+def _row_gradients(term: Term, copies: int) -> Iterator[tuple[int | None, Output]]:
+    for index, factor in enumerate(term.factors):
+        yield factor.x_offset, Output("rows", _values(term, index), term.gain, -copies)
+        pull = Output("gaps", (("slope", index), *_values(term, index)), term.gain, copies, factor)
+        if factor.argument == "dot":
+            yield factor.x, pull._replace(reduction="product")
+        elif factor.argument == "distance":
+            yield factor.x, pull._replace(multiple=2 * copies)
+        else:
+            yield factor.x, pull._replace(points=factor._replace(x=factor.u, y=factor.v))
+            yield factor.u, pull
+
+
+def _job(term: Term, outputs: Sequence[tuple[int | None, Output]], halved: bool = False) -> Job:
+    slots: dict[int, int] = {}
+
+    def own(slot: int) -> int:
+        return slots.setdefault(slot, len(slots))
+
+    term = term.map(own)
+    renumbered = [
+        output._replace(gain=None if output.gain is None else own(output.gain), points=output.points.map(own))
+        for _, output in outputs
+    ]
+    sweep = Sweep(term.factors, tuple(renumbered), term.pairs, term.mean)
+    if halved:
+        sweep = sweep._replace(pairs="half" if term.pairs == "all" else "upper")
+    targets = tuple([target for target, _ in outputs if target is not None])
+    return Job(sweep, tuple(slots), targets, term.coefficient * (2 if halved else 1))
+
+
+_WAVES = Output("rows", (("cos", 0),)), Output("rows", (("sin", 0),))
+# Its operands are the frequencies, the points and the origin; its targets the cosines and the sines.
+FOURIER_JOB = Job(Sweep((Factor("dot", IDENTITY, 0, 1),), _WAVES, "all", None, origin=2), (0, 1, 2), (0, 1), 1)

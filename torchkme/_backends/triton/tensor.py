@@ -1,0 +1,250 @@
+"""Sweeps on tensor cores: one product for the arguments, and one more for each wide output, as in flash attention.
+
+A tile in which ``|x|^2 + |y|^2 - 2 x.y`` has cancelled adds nothing and goes on the program's list, which an exact
+sweep then works off. So the loop has no slow branch, and none of the registers that one would take.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+import torch
+
+from torchkme._backends import profiles
+from torchkme._backends.terms import Factor
+from torchkme._backends.triton.code import Code
+from torchkme._backends.triton.functions import flat_radius
+from torchkme._backends.triton.packing import LEAST, ROW_MULTIPLE, TOP, Layout, Packed
+from torchkme._backends.triton.shapes import Shape
+from torchkme._backends.triton.sweeps import Output
+from torchkme._backends.triton.writer import Variant, Writer, add_to
+
+# A squared distance below this share of its row's squared norm has lost too many bits. Only the row's norm is
+# needed: a column that close has much the same.
+_CANCELLATION_THRESHOLD = 1 / 8
+
+
+def pack_key(factor: Factor) -> Factor:
+    """Factors and outputs with the same key share their packed points."""
+    return Factor(factor.argument, "", factor.x, factor.y, factor.metric)
+
+
+class TensorWriter(Writer):
+    """Operands stay ``resident`` in shared memory and registers, or are streamed ``shape.features`` at a time."""
+
+    column_axis = 1
+
+    def __init__(self, variant: Variant, shape: Shape, layouts: Mapping[Factor, Layout]) -> None:
+        super().__init__(variant, shape)
+        self.layouts, self.resident = layouts, not shape.features
+        self.names = {key: f"pack{index}" for index, key in enumerate(layouts)}
+        self.distances = [key for key in layouts if key.argument == "distance"]
+        self.on_diagonal = False
+        self.check_finite()
+        self._locate_packs()
+        with self.loop.block(f"for left in range(first, last, {shape.columns})"):
+            self.start_tile()
+            self.products = {key: self._product(key) for key in layouts if key.x is not None}
+            self._load_narrow_operands()
+            diagonal = self.sweep.pairs != "all" or any(key.x == key.y for key in self.distances)
+            with self.loop.block(f"if {self.is_edge('left', diagonal)}"):
+                self._weigh(edge=True)
+            with self.loop.block("else"):
+                weights = self._weigh(edge=False)
+            self._judge()
+            for index, output in enumerate(self.sweep.outputs):
+                (self._contract if self._is_packed(output) else self.reduce)(index, *weights[index])
+
+    def _is_packed(self, output: Output) -> bool:
+        return output.reduction in ("product", "gaps") and pack_key(output.points) in self.layouts
+
+    def _locate_packs(self) -> None:
+        self.before.add(*[f"padded_{size} = ({size} + {ROW_MULTIPLE - 1}) & -{ROW_MULTIPLE}" for size in "nm"])
+        for key, name in self.names.items():
+            self.extra += [f"{name}_{field}" for field in Packed._fields] + [f"{name}_width"] * (not self.resident)
+            pitch = f"({self.layouts[key].pieces} * {self._padded_width(key)})"
+            self.before.add(
+                f"{name}_x += (problem * padded_n + top) * {pitch}",
+                f"{name}_y += problem * padded_m * {pitch}",
+                f"{name}_y_norms += problem * padded_m",
+                f"{name}_restore += problem * {self.width(key.y)}",
+            )
+        if self.distances:
+            self.extra += ["lists", "capacity: tl.int64"]
+            self.before.add("lists += program * (capacity + 1)", "listed = tl.full((), 0, tl.int32)")
+            with self.before.block("if first >= last"):
+                self.before.add("tl.store(lists, listed)", "return")
+            self.after.add("tl.store(lists, listed)")
+        else:
+            with self.before.block("if first >= last"):
+                self.before.add("return")
+
+    def _padded_width(self, key: Factor) -> str:
+        return str(self.layouts[key].width) if self.resident else f"{self.names[key]}_width"
+
+    @contextmanager
+    def _chunks(self, code: Code, key: Factor) -> Iterator[str]:
+        """The features at hand: all of them, or a run inside a loop."""
+        if self.resident:
+            yield self.before.let(f"tl.arange(0, {self.layouts[key].width})")
+            return
+        with code.block(f"for start in range(0, {self._padded_width(key)}, {self.shape.features})"):
+            yield code.variable(f"start + tl.arange(0, {self.shape.features})")
+
+    def _pieces(self, code: Code, key: Factor, side: str, features: str) -> list[str]:
+        """The high and low halves of this tile's rows of x or y."""
+        pieces, width = self.layouts[key].pieces, self._padded_width(key)
+        start, points = ("", "lanes") if side == "x" else (f" + left * ({pieces} * {width})", "steps")
+        cells = f"{self.names[key]}_{side}{start} + ({points}[:, None] * ({pieces} * {width}) + {features}[None, :]"
+        return [code.let(f"tl.load({cells} + {piece} * {width}))") for piece in range(pieces)]
+
+    def _dot(self, left: list[str], right: list[str]) -> str:
+        """Tensor cores truncate as they add, so the small products go first, and every sum starts from 0."""
+        total = "None"
+        for i, j in [(1, 0), (0, 1), (0, 0)] if len(left) == 2 else [(0, 0)]:
+            total = self.loop.variable(f"tl.dot({left[i]}, {right[j]}, {total}, out_dtype={self.real})")
+        return total
+
+    def _product(self, key: Factor) -> str:
+        """The tile of X.Y; for a distance, of ``|Y|^2 - 2 X.Y``."""
+        total = "" if self.resident else self.loop.variable(f"tl.full({self.tile}, 0, {self.real})")
+        with self._chunks(self.loop, key) as features:
+            x = self._pieces(self.before if self.resident else self.loop, key, "x", features)
+            part = self._dot(x, [f"tl.trans({piece})" for piece in self._pieces(self.loop, key, "y", features)])
+            if total:
+                self.loop.add(f"{total} += {part}")
+        if key.argument == "dot":
+            return total or part
+        return self.loop.let(f"tl.load({self.names[key]}_y_norms + left + steps)[None, :] - 2 * {total or part}")
+
+    def _load_narrow_operands(self) -> None:
+        """Loads are prefetched only from outside the branches."""
+        for factor in self.sweep.factors:
+            if pack_key(factor) not in self.layouts:
+                self.narrow_argument(factor)
+            if factor.y_offset is not None:
+                self.column(factor.y_offset, 0)
+
+    def _unit(self, key: Factor) -> str:
+        return " * " + self.before.let(f"tl.load({self.names[key]}_unit + problem)")
+
+    def _norms(self, key: Factor) -> str:
+        return self.before.let(f"tl.load({self.names[key]}_x_norms + problem * padded_n + rows)")
+
+    def argument(self, factor: Factor, multiple: str) -> str:
+        key = pack_key(factor)
+        if key not in self.layouts:
+            return super().argument(factor, multiple)
+        multiple += self._unit(key)
+        if key.argument == "dot":
+            return self.stretched(self.products[key], multiple)
+        norms = self.before.let(f"({self._norms(key)} * {self.stretch(multiple)})[:, None]")
+        tile = self.loop.let(f"{self.products[key]} * {self.stretch(multiple)} + {norms}")
+        return self._off_diagonal(key, tile)
+
+    def _off_diagonal(self, key: Factor, tile: str, fill: str = "0.0") -> str:
+        """A point's distance from itself is known, and must not be expanded."""
+        if not (self.on_diagonal and key.argument == "distance" and key.x == key.y):
+            return tile
+        return self.loop.let(f"tl.where({self.pairs_where('==')}, {fill}, {tile})")
+
+    def _weigh(self, edge: bool) -> list[tuple[str, str]]:
+        """Sets the variables that leave the branch: the weights, and how near each row's nearest column is."""
+        self.on_diagonal = edge
+        for key in self.distances:
+            tile = self._off_diagonal(key, self.products[key], 'float("inf")')
+            tile = f'tl.where(present[None, :], {tile}, float("inf"))' if edge else tile
+            self.loop.add(f"{self.names[key]}_nearest = tl.min({tile}, 1)")
+        weights = []
+        for index, output in enumerate(self.sweep.outputs):
+            tile, scale = self.weights(output, edge)
+            if self._is_packed(output):
+                self.loop.add(f"weights{index} = {self._off_diagonal(pack_key(output.points), tile)}")
+                if output.reduction == "gaps":
+                    self.loop.add(
+                        f"sums{index} = {super().row_sums(self._off_diagonal(pack_key(output.points), tile))}"
+                    )
+            elif self.is_plain_sum(output):
+                self.loop.add(f"sums{index} = {super().row_sums(tile)}")
+            else:
+                self.loop.add(f"weights{index} = {tile}")
+            weights.append((f"sums{index}" if self.is_plain_sum(output) else f"weights{index}", scale))
+        return weights
+
+    def _judge(self) -> None:
+        """Lists the tile unless it is sound. Once the list is full, its last entry stands for all later tiles too."""
+        if not self.distances:
+            return
+        close = " | ".join(f"({self.names[key]}_nearest < {self._limit(key)})" for key in self.distances)
+        self.loop.add(
+            "has_room = listed < capacity",
+            f"spoilt = tl.max((({close}) & inside).to(tl.int32), 0) > 0",
+            "sound = has_room & ~spoilt",
+            f"tl.store(lists + 1 + listed, left // {self.shape.columns}, has_room & spoilt)",
+            "listed += 1 - sound.to(tl.int32)",
+        )
+
+    def _limit(self, key: Factor) -> str:
+        """The least sound ``|Y|^2 - 2 X.Y`` of each row. Below a distance of 1 a feature, float16 underflows."""
+        limit = f"{self.width(key.x)} + {self._norms(key)} * {_CANCELLATION_THRESHOLD - 1}"
+        # Where the profile is flat a small distance needs no digits, unless another factor picks out close pairs.
+        radii = [
+            flat_radius(profiles.decode(factor.profile)) if pack_key(factor) == key else 0.0
+            for factor in self.sweep.factors
+            if pack_key(factor) == key or (factor.argument == "distance" and factor.x_offset is None)
+        ]
+        if min(radii) and self.sweep.outputs[0].reduction not in ("matrix", "new_matrix"):
+            limit += f" - {min(radii)!r} / {self.stretch(self.scalar(key.metric) + self._unit(key))}"
+        return self.before.let(limit)
+
+    def _if_sound(self, value: str, otherwise: str) -> str:
+        return f"tl.where(sound, {value}, {otherwise})" if self.distances else value
+
+    def _sound_mask(self) -> str:
+        return f" & (lanes < tl.where(sound, {self.shape.rows}, 0))[:, None]" if self.distances else ""
+
+    def row_sums(self, tile: str) -> str:
+        return self._if_sound(tile if tile.startswith("sums") else super().row_sums(tile), "0.0")
+
+    def write_matrix(self, index: int, tile: str, scale: str, condition: str = "") -> None:
+        super().write_matrix(index, tile, scale, self._sound_mask())
+
+    def _contract(self, index: int, tile: str, scale: str) -> None:
+        """Adds ``w Y`` to an output, or for gaps ``X sum(w) - w Y``."""
+        output = self.sweep.outputs[index]
+        key, sign = pack_key(output.points), "-" if output.reduction == "gaps" else ""
+        pieces, unit = self._split(tile, self.layouts[key])
+        total = ""
+        with self._chunks(self.loop, key) as features:
+            part = f"{self._dot(pieces, self._pieces(self.loop, key, 'y', features))} * {sign}{unit}"
+            if self.resident:
+                total = self.before.variable(f"tl.full({self.shape.rows, self.layouts[key].width}, 0, {self.real})")
+                self.loop.add(f"{total} = {self._if_sound(f'{total} + {part}', total)}")
+            else:
+                self._commit_chunk(self.loop, index, features, part, scale, self._sound_mask())
+        if output.reduction == "gaps":
+            sums = self.add_tile((index,), f"sums{index}")
+            self.after.add("tl.debug_barrier()")  # other threads added to these cells in the loop: fixes the order
+            with self._chunks(self.after, key) as features:
+                x = " + ".join(f"{piece}.to({self.real})" for piece in self._pieces(self.after, key, "x", features))
+                self._commit_chunk(self.after, index, features, f"({x}) * {sums}[:, None] + {total or 0}", scale)
+        elif self.resident:
+            self._commit_chunk(self.after, index, features, total, scale)
+
+    def _split(self, tile: str, layout: Layout) -> tuple[list[str], str]:
+        """The weights in the packed form, each row scaled on its own, and the rows' units."""
+        if layout.dtype is torch.float64:
+            return [tile], "1"
+        unit = self.loop.let(f"tl.maximum(tl.max(tl.abs({tile}), 1), {LEAST!r})[:, None] * {1 / TOP!r}")
+        scaled = self.loop.let(f"{tile} * (1 / {unit})")
+        pieces = [self.loop.let(f"{scaled}.to(tl.float16)")]
+        if layout.pieces == 2:
+            pieces.append(self.loop.let(f"({scaled} - {pieces[0]}.to(tl.float32)).to(tl.float16)"))
+        return pieces, unit
+
+    def _commit_chunk(self, code: Code, index: int, features: str, sums: str, scale: str, condition: str = "") -> None:
+        key = pack_key(self.sweep.outputs[index].points)
+        live = code.let(f"{features} < {self.width(key.y)}")
+        restore = f"(tl.load({self.names[key]}_restore + {features}, {live}, 0.0) * {self.narrowed(scale)})"
+        cells = f"top * {self.width(key.y)} + (lanes[:, None] * {self.width(key.y)} + {features}[None, :])"
+        mask = f"inside[:, None] & {live}[None, :]{condition}"
+        code.add(add_to(index, cells, f"({sums}) * {restore}[None, :]", mask))
