@@ -126,7 +126,7 @@ class FactorBlock {
     metric_ = scratch.take<T>(width_);
     for (std::int64_t k = 0; k < width_; ++k)
       metric_[k] = given ? given->row<const T>(block_.batch)[per_feature_ ? k : 0] : 1;
-    stretch_ = general_ ? 1 : metric_[0];
+    stretch_ = general_ || !given ? 1 : metric_[0];
   }
 
   Side read_side(const Call& call, const Gradients& gradients, Scratch& scratch, const Span& span, int point,

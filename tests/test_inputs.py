@@ -136,6 +136,13 @@ def test_neighbours_far_from_the_origin(backend, dtype, start):
     assert value.item() == pytest.approx(0.6065307, abs=2e-7)
 
 
+def test_half_inputs_under_another_autocast_dtype():
+    x, y = torch.randn(2, 9, 2).half()
+    with torch.autocast("cpu", torch.bfloat16):
+        actual = kme.mmd2(x, y)
+    torch.testing.assert_close(actual, kme.mmd2(x.float(), y.float()))
+
+
 def test_gradients_keep_their_own_dtypes():
     x, kernel = torch.randn(9, 2).half().requires_grad_(), Gaussian(1.0, learnable=True)
     kme.mmd2(x, torch.randn(7, 2).half(), kernel).backward()

@@ -46,7 +46,7 @@ def test_operation(name):
 def test_symmetry_survives_slicing_and_conversion():
     x = torch.randn(9, 2)
     K = Gaussian()(x)
-    assert all(part.is_symmetric for part in (K, K.T, K[2:5, 2:5], K[ROWS, ROWS], K.double(), K.detach(), K * K))
+    assert all(part.is_symmetric for part in (K, K.T, K[2:5, 2:5], K[ROWS, ROWS], K.widened(), K.detach(), K * K))
     assert not any(part.is_symmetric for part in (K[2:5], K.triu(), Gaussian(1.0)(x, x.clone())))
 
 

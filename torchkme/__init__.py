@@ -2,12 +2,81 @@
 
 from importlib import import_module
 
-from torchkme import features, kernels, nn, solvers, stream  # noqa: F401
-from torchkme._backends import use_backend  # noqa: F401
-from torchkme.embedding import *  # noqa: F403
-from torchkme.gram import LazyGram  # noqa: F401
-from torchkme.significance import *  # noqa: F403
-from torchkme.statistics import *  # noqa: F403
+from torchkme import features, kernels, nn, solvers, stream
+from torchkme._backends import use_backend
+from torchkme.embedding import (
+    Covariance,
+    DistributionPCA,
+    Embedding,
+    GaussianEmbedding,
+    Herd,
+    KernelPCA,
+    Mercer,
+    Price,
+    SecondMoment,
+    SelectionKL,
+    characteristic_function,
+    distribution_pca,
+    joint,
+    kernel_pca,
+    mercer,
+    mmd_matrix,
+    natural_gradient,
+    price,
+    price_operator,
+    replicator_flow,
+    replicator_velocity,
+    selection_kl,
+    spectral_mmd2,
+)
+from torchkme.gram import LazyGram
+from torchkme.significance import Bounds, PermutationResult, independence_test, mmd2_bounds, two_sample_test
+from torchkme.statistics import cka, dhsic, hsic, ksd2, mmd, mmd2, mmd_power
+
+__all__ = [
+    "Bounds",
+    "Covariance",
+    "DistributionPCA",
+    "Embedding",
+    "GaussianEmbedding",
+    "Herd",
+    "KernelPCA",
+    "LazyGram",
+    "Mercer",
+    "PermutationResult",
+    "Price",
+    "SecondMoment",
+    "SelectionKL",
+    "characteristic_function",
+    "cka",
+    "dhsic",
+    "distribution_pca",
+    "features",
+    "hsic",
+    "independence_test",
+    "joint",
+    "kernel_pca",
+    "kernels",
+    "ksd2",
+    "mercer",
+    "mmd",
+    "mmd2",
+    "mmd2_bounds",
+    "mmd_matrix",
+    "mmd_power",
+    "natural_gradient",
+    "nn",
+    "price",
+    "price_operator",
+    "replicator_flow",
+    "replicator_velocity",
+    "selection_kl",
+    "solvers",
+    "spectral_mmd2",
+    "stream",
+    "two_sample_test",
+    "use_backend",
+]
 
 __version__ = "0.1.0"
 

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from functools import wraps
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
 from torch._functorch.utils import unwrap_dead_wrappers
 from torch.autograd import forward_ad
 
-_Result = TypeVar("_Result")
 _Callable = TypeVar("_Callable", bound=Callable[..., Any])
 
 
@@ -20,6 +20,11 @@ class Function(torch.autograd.Function):
         if torch._C._are_functorch_transforms_active():
             return cls.apply(*args)
         return super(torch.autograd.Function, cls).apply(*unwrap_dead_wrappers(args))  # type: ignore[misc]
+
+    @classmethod
+    def on(cls, tensors: Sequence[Tensor], *settings: Any) -> Any:
+        """``call(*settings, *tensors)``, with no node in the graph where no derivative can follow."""
+        return (cls.call if tracked(tensors) or is_transformed() else cls.forward)(*settings, *tensors)
 
     @staticmethod
     def save(ctx: Any, tensors: Sequence[Tensor]) -> None:
@@ -54,9 +59,34 @@ def constant_when_compiled(function: _Callable) -> _Callable:
     return function
 
 
-def below_autograd(operator: Callable[..., _Result], *args: Any) -> _Result:
-    with torch._C._AutoDispatchBelowAutograd():
-        return operator(*args)
+def without_autocast(function: _Callable) -> _Callable:
+    """For code beneath an operator, on any device."""
+
+    @wraps(function)
+    def call(*args: Any) -> Any:
+        with torch._C._DisableAutocast():
+            return function(*args)
+
+    return cast(_Callable, call)
+
+
+def tracked(tensors: Sequence[Tensor]) -> list[int]:
+    """The positions of the tensors whose gradients autograd may ask for."""
+    return [index for index, tensor in enumerate(tensors) if tensor.requires_grad] if torch.is_grad_enabled() else []
+
+
+class Operator(NamedTuple):
+    """A ``torch.library`` operator and the function behind it."""
+
+    registered: torch._ops.OpOverload
+    implementation: Callable[..., Any]
+
+    def run(self, tensors: Sequence[Tensor], *args: Any) -> Any:
+        """Without autograd; and without the dispatcher, a sixth of a small loss, if the args' tensors allow."""
+        if is_plain(tensors):
+            return self.implementation(*args)
+        with torch._C._AutoDispatchBelowAutograd():
+            return self.registered(*args)
 
 
 @contextmanager

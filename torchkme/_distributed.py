@@ -16,6 +16,7 @@ from torch.nn.functional import pad
 
 from torchkme._backends.terms import to_slots, to_tensors
 from torchkme._inputs import ArrayLike, as_sample, as_tensor, widest_dtype, working_dtype
+from torchkme._numerics import clamp_rounding
 from torchkme.gram import LazyGram, Term, Terms, form, product, restricted, with_shortcut
 
 Group: TypeAlias = "dist.ProcessGroup | None"
@@ -52,11 +53,6 @@ def reducer_for(distributed: bool, group: Group) -> Reducer:
             "or pass distributed=False."
         )
     return _SharedReducer(group)
-
-
-def clamp_rounding(value: Tensor) -> Tensor:
-    """Lifts to 0 a value that only rounding can make negative. Its derivatives stay as they are."""
-    return value - value.detach().clamp(max=0)
 
 
 class _SumOverRanks(torch.autograd.Function):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from numbers import Integral
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -18,8 +19,9 @@ def as_tensor(values: ArrayLike | float) -> Tensor:
     if isinstance(values, Tensor):
         return values
     if hasattr(values, "__array__"):
-        # torch refuses negative strides and warns about read-only memory.
-        values = np.require(np.asarray(values), requirements=["C", "W"])
+        values = np.asarray(values)
+        if not values.flags.writeable or min(values.strides, default=0) < 0:  # torch warns of one, refuses the other
+            values = values.copy()
     return torch.as_tensor(values)
 
 
@@ -138,3 +140,15 @@ def check_fits(what: str, shape: Sequence[int], dtype: torch.dtype, alternative:
             f"{what} of shape {tuple(shape)} would take {size / 2**30:,.1f} GiB, above the limit of "
             f"{DENSE_LIMIT_BYTES // 2**30} GiB. {alternative}"
         )
+
+
+def check_count(value: int, name: str, least: int = 1) -> int:
+    if not isinstance(value, Integral) or value < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}, got {value!r}.")
+    return int(value)
+
+
+def numpy_generator(generator: torch.Generator | None) -> np.random.Generator:
+    """NumPy's samplers, seeded by one draw. Torch has no public gamma sampler that takes a generator."""
+    device = torch.device("cpu") if generator is None else generator.device
+    return np.random.default_rng(int(torch.randint(2**62, (), generator=generator, device=device)))

@@ -21,7 +21,6 @@ except ImportError as error:
     raise ImportError("its C++ core was not built; reinstall torchkme with GCC or Clang present") from error
 
 INSTRUCTION_SETS: tuple[str, ...] = ("DEFAULT", "AVX2", "AVX512")
-_CORE_ARGUMENTS = frozenset(("distance", "cross", "dot"))
 
 
 class CpuBackend(TiledBackend):
@@ -35,7 +34,7 @@ class CpuBackend(TiledBackend):
         return f"available, {self.instruction_set} instructions"
 
     def product(self, plan: Plan, operands: Sequence[Tensor], vectors: Tensor, dtype: torch.dtype) -> Tensor:
-        if not plan.arguments <= _CORE_ARGUMENTS:
+        if plan.has_formula:
             return super().product(plan, operands, vectors, dtype)
         n, _ = plan.matrix_shape(operands)
         result = vectors.new_empty((*vectors.shape[:-2], n, vectors.shape[-1]), dtype=dtype)
@@ -43,21 +42,23 @@ class CpuBackend(TiledBackend):
         return result
 
     def form(self, plan: Plan, operands: Sequence[Tensor], wanted: Sequence[int], dtype: torch.dtype) -> list[Tensor]:
-        if not plan.arguments <= _CORE_ARGUMENTS:
+        program = _compile(plan, tuple(wanted))
+        if program is None:
             return super().form(plan, operands, wanted, dtype)
         batch = plan.batch_shape(operands)
         results = [operands[0].new_empty(batch, dtype=dtype)]
         for slot in wanted:
             results.append(torch.empty_like(operands[slot], dtype=dtype, memory_format=torch.contiguous_format))
-        _call(self.core.form, _compile(plan, tuple(wanted)), batch, operands, results)
+        _call(self.core.form, program, batch, operands, results)
         return results
 
     def dense(self, plan: Plan, operands: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
-        if not plan.arguments <= _CORE_ARGUMENTS:
+        program = _compile(plan, transpose=True)
+        if program is None:
             return super().dense(plan, operands, dtype)
         batch = plan.batch_shape(operands)
         result = operands[0].new_empty((*batch, *plan.matrix_shape(operands)), dtype=dtype)
-        _call(self.core.dense, _compile(plan, transpose=True), batch, operands, [result])
+        _call(self.core.dense, program, batch, operands, [result])
         return result
 
     def positive_median(self, values: Tensor) -> Tensor:
@@ -110,11 +111,17 @@ def _describe(tensors: Sequence[Tensor]) -> list[tuple[int, torch.Size]]:
 
 @lru_cache(maxsize=1024)
 def _compile(plan: Plan, wanted: tuple[int, ...] = (), transpose: bool = False) -> Any:
+    """The core's program; None for formulas, and for the gradient in an explicit matrix."""
+    matrices = {factor.x for term in plan.terms for factor in term.factors if factor.argument == "matrix"}
+    if plan.has_formula or matrices.intersection(wanted):
+        return None
     terms = []
     for term in plan.terms:
         # The core's vector lanes run along x, so a gradient on that side alone needs no transposed tiles.
         sides = [any(getattr(factor, side) in wanted for factor in term.factors) for side in "xy"]
-        terms.append(_compile_term(term.transposed() if transpose or sides == [False, True] else term))
+        terms.append(
+            _compile_term(term.transposed() if transpose or (sides == [False, True] and not matrices) else term)
+        )
     return _simd.Program(terms, wanted)
 
 

@@ -24,7 +24,7 @@ class Factor(NamedTuple):
     - ``distance``: ``sum_k metric_k (x_ik - y_jk) ** 2``, with a positive metric
     - ``cross``: ``sum_k metric_k (x_ik - y_jk) (u_ik - v_jk)``, the derivative of a distance
     - ``dot``: ``x_i . y_j``
-    - ``matrix``: ``x_ij``, for an explicit (n, m) matrix
+    - ``matrix``: ``x_ij``, for an explicit (n, m) matrix; in forms only
     - ``formula``: the expression in ``profile`` (see formulas/) of ``x_i``, ``y_j`` and the parameters in ``metric``
 
     A formula has no f. Each ``direction`` that follows it is no factor of its own, but differentiates the formula

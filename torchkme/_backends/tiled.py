@@ -1,13 +1,14 @@
 """The ``torch`` backend: bounded tiles of plain torch calls, on any device. Faster backends subclass it."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from functools import reduce, wraps
-from typing import Any, TypeVar, cast
+from collections.abc import Iterator, Sequence
+from functools import reduce
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from torchkme._autograd import without_autocast
 from torchkme._backends.formulas.factors import grouped, profile_of
 from torchkme._backends.terms import X_SIDE, Y_SIDE, Factor, Plan, Term, term_shape
 from torchkme._backends.tiled_arguments import argument_tile
@@ -18,17 +19,6 @@ from torchkme._inputs import widest_dtype, working_dtype
 # Tiles that stay in cache on the CPU, and that outweigh their launches elsewhere.
 _CPU_TILE_EDGE = 512
 _DEVICE_TILE_EDGE = 1536
-
-_Method = TypeVar("_Method", bound=Callable[..., Any])
-
-
-def without_autocast(method: _Method) -> _Method:
-    @wraps(method)
-    def call(*args: Any) -> Any:
-        with torch._C._DisableAutocast():
-            return method(*args)
-
-    return cast(_Method, call)
 
 
 class TiledBackend:

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from torchkme._inputs import ArrayLike, as_comparable, as_sample, check_finite, widest_dtype, working_dtype
+from torchkme._numerics import safe_sqrt
 from torchkme.embedding._eigenpairs import dense_eigenpairs
 from torchkme.embedding._element import Element
 from torchkme.embedding._embedding import Embedding
 from torchkme.embedding._values import check_rank, without_half
 from torchkme.kernels import Kernel
-from torchkme.kernels._default import kernel_or_default
-from torchkme.statistics._mmd import safe_sqrt
+from torchkme.kernels._arguments import kernel_or_default
 
 Distributions: TypeAlias = Embedding | Sequence[Element | ArrayLike] | Tensor
 

@@ -6,14 +6,13 @@ from typing import TypeVar
 from torch import Tensor
 
 from torchkme._inputs import ArrayLike, as_paired, as_probabilities, widest_dtype, working_dtype
+from torchkme._numerics import clamp_rounding, safe_sqrt
 from torchkme.embedding._element import Element
 from torchkme.embedding._embedding import Embedding
 from torchkme.embedding._values import Observable, as_tensor_like, scalars_at
-from torchkme.features._nystrom import widened
 from torchkme.kernels import Kernel
-from torchkme.kernels._default import kernel_or_default
+from torchkme.kernels._arguments import kernel_or_default
 from torchkme.statistics import hsic
-from torchkme.statistics._mmd import safe_sqrt
 
 _Self = TypeVar("_Self", bound="SecondMoment")
 
@@ -96,9 +95,9 @@ class Covariance(SecondMoment):
             return hsic(x.atoms, y.atoms, x.kernel, y.kernel)
         # The three sums cancel, which float64 absorbs if the weights sum to 1 in it too.
         K, L, weights = x.kernel(x.atoms), y.kernel(y.atoms), self._wide_weights()
-        a, b = widened(K) @ weights, widened(L) @ weights
-        value = widened(K * L).bilinear(weights) - 2 * (a * b) @ weights + (a @ weights) * (b @ weights)
-        return (value - value.detach().clamp(max=0)).to((K * L).dtype)
+        a, b = K.widened() @ weights, L.widened() @ weights
+        value = (K * L).widened().bilinear(weights) - 2 * (a * b) @ weights + (a @ weights) * (b @ weights)
+        return (clamp_rounding(value)).to((K * L).dtype)
 
     def _image(self, values: Tensor) -> Embedding:
         centred = values - (values * self._wide_weights()).sum(-1, keepdim=True)

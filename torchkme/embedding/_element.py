@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from torchkme._inputs import ArrayLike
+from torchkme._numerics import safe_sqrt
 from torchkme.kernels import Kernel
-from torchkme.statistics._mmd import safe_sqrt
 
 _Self = TypeVar("_Self", bound="Element")
 _NOT_SETTINGS = {*vars(nn.Module()), "rule"} - {"_parameters", "_buffers", "_modules"}

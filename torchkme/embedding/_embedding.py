@@ -11,22 +11,22 @@ from torchkme._inputs import (
     as_comparable,
     as_paired,
     as_sample,
+    check_count,
     check_finite,
     check_fits,
     check_same_device,
     widest_dtype,
     working_dtype,
 )
+from torchkme._numerics import clamp_rounding, safe_sqrt
 from torchkme.embedding._element import Element
 from torchkme.embedding._fitness import selection_step
 from torchkme.embedding._herding import greedy_indices
 from torchkme.embedding._values import Observable, as_tensor_like, values_at, weighted_sum, without_half
-from torchkme.features._shared import check_count
 from torchkme.gram import form, weighted
 from torchkme.kernels import Kernel
-from torchkme.kernels._default import kernel_or_default
+from torchkme.kernels._arguments import kernel_or_default
 from torchkme.kernels._joint import TensorProduct
-from torchkme.statistics._mmd import safe_sqrt
 
 _NO_MASS = 1e-5  # of the summed magnitudes of the weights
 
@@ -141,7 +141,7 @@ class Embedding(Element):
             )
         if self.batch_shape:
             squared = (self(self.atoms) * self.weights).sum(-1)
-            return squared - squared.detach().clamp(max=0)
+            return clamp_rounding(squared)
         column = self.weights[:, None]
         return form(weighted(self.kernel.blocks(self.atoms)(0, 0), column, column), nonnegative=True)
 

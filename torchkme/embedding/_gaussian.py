@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from torchkme._inputs import ArrayLike, as_comparable, as_tensor, widest_dtype, working_dtype
+from torchkme._numerics import clamp_rounding
 from torchkme.embedding._element import Element
 from torchkme.embedding._embedding import Embedding, Herd
 from torchkme.embedding._values import as_tensor_like
@@ -157,7 +158,7 @@ class GaussianEmbedding(Element):
         if by_shape.keys() == {()}:
             return form(by_shape[torch.Size()], nonnegative)
         total = _total([form(terms).sum() for terms in by_shape.values()])
-        return total - total.detach().clamp(max=0) if nonnegative else total
+        return clamp_rounding(total) if nonnegative else total
 
     def _terms(self, left: _Group, right: _Group) -> Terms:
         """The inner products of each Gaussian on the left with each on the right."""

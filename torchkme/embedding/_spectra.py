@@ -8,16 +8,15 @@ import torch
 from torch import Tensor
 
 from torchkme._inputs import ArrayLike, as_sample, check_finite, check_fits, working_dtype
+from torchkme._numerics import safe_sqrt
 from torchkme.embedding._eigenpairs import eigenpairs
 from torchkme.embedding._embedding import Embedding
 from torchkme.embedding._fitness import probabilities
 from torchkme.embedding._krylov import block_size, falling_eigh, krylov_eigenpairs, random_columns
 from torchkme.embedding._values import check_rank
 from torchkme.features import pivoted_cholesky
-from torchkme.features._nystrom import widened
 from torchkme.gram import LazyGram, spread_rows
 from torchkme.kernels import Kernel
-from torchkme.statistics._mmd import safe_sqrt
 
 _TOLERANCE = {torch.float32: 1e-4, torch.float64: 1e-10}  # on each residual, relative to its eigenvalue
 _FLOAT32_RANGE = 1e-3  # eigenvalues below this share of the largest need float64
@@ -130,7 +129,7 @@ class _Problem:
         return self._centre(roots * (self.gram.with_operands(operands) @ weighted), roots).to(columns.dtype)
 
     def find(self, roots: Tensor, *operands: Tensor) -> tuple[Tensor, Tensor]:
-        gram, n = widened(self.gram.with_operands(operands)), len(roots)
+        gram, n = self.gram.with_operands(operands).widened(), len(roots)
         if n <= max(_DENSE_ROWS, 3 * block_size(self.rank)):
             check_fits("A dense spectrum", (n, 3 * n), roots.dtype, "Ask for a lower rank, which is found matrix-free.")
             matrix = roots * gram.to_dense() * roots.T

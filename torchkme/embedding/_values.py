@@ -6,9 +6,8 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from torchkme._inputs import ArrayLike, as_tensor, check_same_device, working_dtype
+from torchkme._inputs import ArrayLike, as_tensor, check_count, check_same_device, working_dtype
 from torchkme.embedding._element import Element
-from torchkme.features._shared import check_count
 
 Observable: TypeAlias = Callable[[Tensor], ArrayLike] | ArrayLike
 

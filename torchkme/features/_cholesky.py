@@ -6,9 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchkme._inputs import check_fits
-from torchkme.features._nystrom import widened
-from torchkme.features._shared import check_count
+from torchkme._inputs import check_count, check_fits
 from torchkme.gram import LazyGram
 
 _CANDIDATES = 64  # in one round
@@ -44,7 +42,7 @@ def pivoted_cholesky(gram: LazyGram, rank: int, atol: float = 0.0) -> PivotedCho
     """
     if not (gram.is_symmetric and gram.positive_definite):
         raise ValueError(f"gram must be k(x) for a positive definite kernel k, got another {gram}.")
-    gram, n = widened(gram), gram.shape[0]
+    gram, n = gram.widened(), gram.shape[0]
     rank = min(check_count(rank, "rank"), n)
     check_fits("A Cholesky factor", (n, rank), gram.dtype, "Lower the rank, or factor a subsample.")
     residual = gram.diagonal()

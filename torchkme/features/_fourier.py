@@ -12,10 +12,18 @@ import torch
 from torch import Tensor, nn
 
 from torchkme._backends.profiles import decode
-from torchkme._inputs import ArrayLike, as_sample, check_same_device, widest_dtype, working_dtype
-from torchkme.features._shared import check_count, check_resolved, numpy_generator
+from torchkme._inputs import (
+    ArrayLike,
+    as_sample,
+    check_count,
+    check_same_device,
+    numpy_generator,
+    widest_dtype,
+    working_dtype,
+)
 from torchkme.gram import Profile, Term
 from torchkme.kernels import Kernel, Multiple, Product, RadialKernel, Sum
+from torchkme.kernels._arguments import check_resolved
 
 # By family: draws of the precision at rate 1.
 _PRECISIONS: dict[str, Callable[[np.random.Generator, float, int], np.ndarray]] = {

@@ -5,11 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchkme._inputs import ArrayLike, as_sample, check_finite, check_fits, widest_dtype
-from torchkme.features._shared import check_count, frozen, numpy_generator
+from torchkme._inputs import ArrayLike, as_sample, check_count, check_finite, check_fits, numpy_generator
 from torchkme.gram import LazyGram
 from torchkme.kernels import Kernel
-from torchkme.kernels._default import kernel_or_default
+from torchkme.kernels._arguments import frozen, kernel_or_default
 
 # Directions of the landmarks' Gram matrix below this share of its largest eigenvalue are rounding.
 _EIGENVALUE_FLOOR = {torch.float64: 1e-10, torch.float32: 1e-5}
@@ -48,7 +47,7 @@ class NystromFeatures(nn.Module):
         self.kernel = frozen(kernel_or_default(kernel).resolve(landmarks))
         if not self.kernel.is_positive_definite:
             raise ValueError(f"Nystrom features need a positive definite kernel such as Gaussian(), got {kernel}.")
-        eigenvalues, eigenvectors = torch.linalg.eigh(widened(self.kernel(landmarks)).to_dense())
+        eigenvalues, eigenvectors = torch.linalg.eigh(self.kernel(landmarks).widened().to_dense())
         kept = eigenvalues > _EIGENVALUE_FLOOR[eigenvalues.dtype] * eigenvalues[-1]
         self.register_buffer("landmarks", landmarks)
         self.register_buffer("whitening", (eigenvectors[:, kept] * eigenvalues[kept].rsqrt()).flip(1))
@@ -68,18 +67,14 @@ class NystromFeatures(nn.Module):
 
     def gram(self, x: ArrayLike) -> LazyGram:
         """The lazy float64 ``k(x, landmarks)``. Summing over its rows before whitening saves a product per row."""
-        return widened(self.kernel(x, self.landmarks))
+        return self.kernel(x, self.landmarks).widened()
 
     def forward(self, x: ArrayLike) -> Tensor:
         gram: LazyGram = self.kernel(x, self.landmarks)
-        return (widened(gram) @ self.whitening).to(gram.dtype)  # whitening magnifies rounding up to 1e5 times
+        return (gram.widened() @ self.whitening).to(gram.dtype)  # whitening magnifies rounding up to 1e5 times
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         for name in ("landmarks", "whitening"):  # their sizes depend on the data
             if prefix + name in state_dict:
                 setattr(self, name, torch.empty_like(state_dict[prefix + name], device=self.landmarks.device))
         super()._load_from_state_dict(state_dict, prefix, *args)
-
-
-def widened(gram: LazyGram) -> LazyGram:
-    return gram.double() if widest_dtype(gram.device) == torch.float64 else gram

@@ -16,7 +16,7 @@ from torchkme._inputs import (
     on_device,
     working_dtype,
 )
-from torchkme.gram._algebra import multiplied, restricted, scaled, weighted
+from torchkme.gram._algebra import multiplied, restricted, scaled, weighted, widened
 from torchkme.gram._reductions import dense, form, product
 from torchkme.solvers import Inverse, Solver
 
@@ -185,9 +185,9 @@ class LazyGram:
         """The same formula on other tensors, in the order of :meth:`operands`."""
         return LazyGram(to_tensors(to_slots(self.terms)[0], operands), self.positive_definite)
 
-    def double(self) -> "LazyGram":
-        """The same matrix, evaluated in float64."""
-        return self.with_operands([operand.double() for operand in self.operands()])
+    def widened(self) -> "LazyGram":
+        """The same matrix, evaluated in float64 on every device that has it."""
+        return LazyGram(widened(self.terms), self.positive_definite)
 
     def detach(self) -> "LazyGram":
         return self.with_operands([operand.detach() for operand in self.operands()])

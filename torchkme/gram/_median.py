@@ -1,12 +1,13 @@
 """The median distance between points, without a host sync."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchkme._autograd import batch_first
+from torchkme._autograd import batch_first, is_plain, is_transformed, without_autocast
 from torchkme._backends import choice, get_backend
 from torchkme._backends.profiles import IDENTITY
 from torchkme._backends.terms import Factor, Term, encode, plan_of
@@ -26,7 +27,10 @@ def median_distance(samples: Sequence[Tensor]) -> Tensor:
     Above ``EXACT_ROWS`` rows it comes from a fixed subsample. If that is constant, it is the largest distance
     from the first row, and 1 if all rows coincide.
     """
-    median: Tensor = _median_op(choice.name, [sample.detach() for sample in samples])
+    points = [sample.detach() for sample in samples]
+    median: Tensor = (_median if not is_transformed() and is_plain(points) else _median_op.registered)(
+        choice.name, points
+    )
     return median
 
 
@@ -38,6 +42,7 @@ def spread_rows(count: int, n: int, device: torch.device) -> Tensor:
     return edges[:-1] + jitter % edges.diff()
 
 
+@without_autocast
 def _median(backend: str, samples: list[Tensor]) -> Tensor:
     pooled = torch.cat(samples, -2) if len(samples) > 1 else samples[0]
     if pooled.ndim == 2:
@@ -48,7 +53,7 @@ def _median(backend: str, samples: list[Tensor]) -> Tensor:
 
 def _median_of(backend: str, points: Tensor) -> Tensor:
     engine, dtype, n = get_backend(backend, points.device), working_dtype(points), points.shape[-2]
-    rows = points if n <= EXACT_ROWS else points.index_select(-2, spread_rows(EXACT_ROWS, n, points.device))
+    rows = points if n <= EXACT_ROWS else points.index_select(-2, _subsample(n, points.device))
     squared = engine.positive_median(engine.dense(_ALL_PAIRS, [rows], dtype).flatten(-2))
     if points.is_cpu and squared.all():  # looking costs no sync here
         return squared.sqrt_()
@@ -57,13 +62,21 @@ def _median_of(backend: str, points: Tensor) -> Tensor:
     return torch.where(squared > 0, squared, 1).sqrt_()
 
 
+_cached_rows = lru_cache(maxsize=64)(spread_rows)
+
+
+def _subsample(n: int, device: torch.device) -> Tensor:
+    # A tensor that was made while a CUDA graph is captured holds no values afterwards.
+    return (_cached_rows if device.type == "cpu" else spread_rows)(EXACT_ROWS, n, device)
+
+
 def _fake_median(backend: str, samples: list[Tensor]) -> Tensor:
     return samples[0].new_empty(samples[0].shape[:-2], dtype=working_dtype(*samples))
 
 
 def _batched_median(info: Any, axes: Any, backend: str, samples: list[Tensor]) -> tuple[Tensor, int]:
-    return _median_op(backend, batch_first(info, axes[1], samples)), 0
+    return _median_op.registered(backend, batch_first(info, axes[1], samples)), 0
 
 
 _median_op = define("median_distance(str backend, Tensor[] samples) -> Tensor", _median, _fake_median)
-torch.library.register_vmap(_median_op, _batched_median, lib=library)
+torch.library.register_vmap(_median_op.registered, _batched_median, lib=library)

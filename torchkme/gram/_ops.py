@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from torchkme._autograd import Operator
 from torchkme._backends import backend_for
 from torchkme._backends.terms import encode, plan_of
 from torchkme.gram._centring import with_offsets
@@ -12,12 +13,11 @@ from torchkme.gram._centring import with_offsets
 library = torch.library.Library("torchkme", "DEF")
 
 
-def define(schema: str, run: Callable[..., object], fake: Callable[..., object]) -> torch._ops.OpOverload:
+def define(schema: str, run: Callable[..., object], fake: Callable[..., object]) -> Operator:
     name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"torchkme::{name}", fake, lib=library)
-    operator: torch._ops.OpOverload = getattr(torch.ops.torchkme, name).default
-    return operator
+    return Operator(getattr(torch.ops.torchkme, name).default, run)
 
 
 def _one_batch_axis(batch: torch.Size, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -28,14 +28,14 @@ def _all_batch_axes(batch: torch.Size, tensor: Tensor) -> Tensor:
     return tensor if len(batch) < 2 else tensor.unflatten(0, batch)
 
 
-def _product(spec: str, backend: str, vectors: Tensor, operands: list[Tensor]) -> Tensor:
+def _product(spec: str, backend: str, vectors: Tensor, operands: Sequence[Tensor]) -> Tensor:
     plan, batch = plan_of(spec), vectors.shape[:-2]
     vectors, *flat = _one_batch_axis(batch, [vectors, *operands])
     result = backend_for(plan, backend, vectors.device).product(plan, flat, vectors, plan.dtype(flat, vectors))
     return _all_batch_axes(batch, result)
 
 
-def _fake_product(spec: str, backend: str, vectors: Tensor, operands: list[Tensor]) -> Tensor:
+def _fake_product(spec: str, backend: str, vectors: Tensor, operands: Sequence[Tensor]) -> Tensor:
     plan = plan_of(spec)
     shape = (*vectors.shape[:-2], plan.matrix_shape(operands)[0], vectors.shape[-1])
     return vectors.new_empty(shape, dtype=plan.dtype(operands, vectors))
@@ -49,9 +49,7 @@ def run_form(
     flat = _one_batch_axis(batch, operands)
     if plan.has_centring:
         ones = flat[0].new_ones((*plan.batch_shape(flat), plan.matrix_shape(flat)[1], 1), dtype=dtype)
-        terms, flat, _ = with_offsets(
-            plan.terms, flat, lambda term: _product(encode([term]), backend, ones, list(flat))
-        )
+        terms, flat, _ = with_offsets(plan.terms, flat, lambda term: _product(encode([term]), backend, ones, flat))
         plan = plan_of(encode(terms))
     results = backend_for(plan, backend, flat[0].device).form(plan, flat, wanted, dtype)
     # Only rounding makes it negative, so the derivatives stay as they are. A formula may be truly indefinite.
@@ -66,14 +64,14 @@ def _fake_form(spec: str, backend: str, wanted: list[int], nonnegative: bool, op
     return [operands[0].new_empty(shape, dtype=plan.dtype(operands)) for shape in shapes]
 
 
-def _dense(spec: str, backend: str, operands: list[Tensor]) -> Tensor:
+def _dense(spec: str, backend: str, operands: Sequence[Tensor]) -> Tensor:
     plan = plan_of(spec)
     batch = plan.batch_shape(operands)
     flat = _one_batch_axis(batch, operands)
     return _all_batch_axes(batch, backend_for(plan, backend, flat[0].device).dense(plan, flat, plan.dtype(flat)))
 
 
-def _fake_dense(spec: str, backend: str, operands: list[Tensor]) -> Tensor:
+def _fake_dense(spec: str, backend: str, operands: Sequence[Tensor]) -> Tensor:
     plan = plan_of(spec)
     shape = (*plan.batch_shape(operands), *plan.matrix_shape(operands))
     return operands[0].new_empty(shape, dtype=plan.dtype(operands))

@@ -15,39 +15,32 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchkme._autograd import Function, batch_first, below_autograd, is_plain, is_transformed, saved_primals
+from torchkme._autograd import Function, batch_first, saved_primals, tracked
 from torchkme._backends.profiles import IDENTITY
 from torchkme._backends.terms import Factor, Term, encode, plan_of
 from torchkme.gram._centring import centring_offsets, with_offsets
-from torchkme.gram._ops import _product, dense_op, form_op, library, product_op, run_form
+from torchkme.gram._ops import dense_op, form_op, library, product_op
 from torchkme.gram._tangents import differentiate
 
 
-def product(spec: str, backend: str, vectors: Tensor, *operands: Tensor) -> Tensor:
-    tensors = (vectors, *operands)
-    if not _tracked(tensors) and not is_transformed() and is_plain(tensors):
-        return _product(spec, backend, vectors, list(operands))
-    result: Tensor = _Product.call(spec, backend, vectors, *operands)
+def product(spec: str, backend: str, *vectors_and_operands: Tensor) -> Tensor:
+    result: Tensor = _Product.on(vectors_and_operands, spec, backend)
     return result
 
 
 def dense(spec: str, backend: str, *operands: Tensor) -> Tensor:
-    result: Tensor = _Dense.call(spec, backend, *operands)
+    result: Tensor = _Dense.on(operands, spec, backend)
     return result
 
 
 def form(spec: str, backend: str, nonnegative: bool, *operands: Tensor) -> Tensor:
     """The gradients that autograd will ask for are computed now, in the same sweep."""
-    value: Tensor = _Form.call(spec, backend, _Slots(_tracked(operands)), nonnegative, *operands)[0]
+    value: Tensor = _Form.on(operands, spec, backend, _Slots(tracked(operands)), nonnegative)[0]
     return value
 
 
 class _Slots(tuple[int, ...]):
     """A tuple that torch.func does not take for a container of tensors."""
-
-
-def _tracked(operands: Sequence[Tensor]) -> list[int]:
-    return [slot for slot, operand in enumerate(operands) if operand.requires_grad] if torch.is_grad_enabled() else []
 
 
 def _by_slot(values: Sequence[Any]) -> dict[int, Any]:
@@ -60,7 +53,7 @@ def _gradients(
 ) -> dict[int, Tensor]:
     if not terms or not wanted:
         return {slot: torch.zeros_like(operands[slot]) for slot in wanted}
-    _, *gradients = _Form.call(encode(terms), backend, _Slots(wanted), False, *operands)
+    _, *gradients = _Form.on(operands, encode(terms), backend, _Slots(wanted), False)
     return dict(zip(wanted, gradients, strict=True))
 
 
@@ -85,7 +78,7 @@ def _hessian_product(
 class _Product(Function):
     @staticmethod
     def forward(spec: str, backend: str, vectors: Tensor, *operands: Tensor) -> Tensor:
-        return below_autograd(product_op, spec, backend, vectors, operands)
+        return product_op.run((vectors, *operands), spec, backend, vectors, operands)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -125,7 +118,7 @@ class _Product(Function):
 class _Dense(Function):
     @staticmethod
     def forward(spec: str, backend: str, *operands: Tensor) -> Tensor:
-        return below_autograd(dense_op, spec, backend, operands)
+        return dense_op.run(operands, spec, backend, operands)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -159,9 +152,7 @@ class _Form(Function):
 
     @staticmethod
     def forward(spec: str, backend: str, wanted: _Slots, nonnegative: bool, *operands: Tensor) -> tuple[Tensor, ...]:
-        if is_plain(operands):  # dispatching would add a sixth to a small loss
-            return tuple(run_form(spec, backend, wanted, nonnegative, operands))
-        return tuple(below_autograd(form_op, spec, backend, wanted, nonnegative, operands))
+        return tuple(form_op.run(operands, spec, backend, wanted, nonnegative, operands))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
@@ -203,7 +194,7 @@ class _Form(Function):
     ) -> tuple[tuple[Tensor, ...], int]:
         batched = batch_first(info, axes[4:], operands)
         # A batched tensor hides that it requires grad, which shows only now.
-        more = _Slots([*wanted, *[slot for slot in _tracked(batched) if slot not in wanted]])
+        more = _Slots([*wanted, *[slot for slot in tracked(batched) if slot not in wanted]])
         return _Form.call(spec, backend, more, nonnegative, *batched)[: 1 + len(wanted)], 0
 
 

@@ -2,15 +2,17 @@
 
 from torchkme.kernels._bandwidth import RadialKernel
 from torchkme.kernels._base import Kernel, Multiple, Product, Sum
-from torchkme.kernels._deep import *  # noqa: F403
-from torchkme.kernels._formula import *  # noqa: F403
-from torchkme.kernels._joint import *  # noqa: F403
+from torchkme.kernels._deep import Deep
+from torchkme.kernels._formula import Formula
+from torchkme.kernels._joint import TensorProduct
 from torchkme.kernels._radial import Gaussian, InverseMultiquadric, Laplace, Matern, RationalQuadratic
 from torchkme.kernels._scale_free import Delta, Energy, Linear, Polynomial
 
 __all__ = [
+    "Deep",
     "Delta",
     "Energy",
+    "Formula",
     "Gaussian",
     "InverseMultiquadric",
     "Kernel",
@@ -23,4 +25,5 @@ __all__ = [
     "RadialKernel",
     "RationalQuadratic",
     "Sum",
+    "TensorProduct",
 ]

@@ -54,8 +54,6 @@ class RadialKernel(Kernel):
         self.profile = shape._replace(weights=weights, rates=rates).encode()
 
         self.rule = bandwidth if isinstance(bandwidth, str) else None
-        if isinstance(bandwidth, int | float):  # which torch.compile may have made a symbol
-            bandwidth = torch.ones((), dtype=torch.float64) * bandwidth
         if self.rule is None:
             register_positive(self, "base_bandwidth", bandwidth, "bandwidth")
         elif self.rule in _RULES:

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from typing import TypeAlias, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -94,8 +95,10 @@ class Kernel(nn.Module):
 
 def register_positive(module: nn.Module, attribute: str, value: ArrayLike | float, name: str) -> None:
     """Stores a positive setting. A tensor keeps its place in the graph; numbers keep all their digits."""
-    if not isinstance(value, Tensor):
-        value = as_tensor(value).double() if hasattr(value, "__array__") else torch.tensor(value, dtype=torch.float64)
+    if isinstance(value, int | float):  # which torch.compile may have made a symbol
+        value = torch.ones((), dtype=torch.float64) * value
+    elif not isinstance(value, Tensor):
+        value = as_tensor(np.asarray(value, dtype=np.float64))
     traced = torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
     if not traced and not (value.isfinite() & (value > 0)).all():
         raise ValueError(f"{name} must be positive and finite, got {value.tolist()}.")

@@ -6,10 +6,8 @@ import torch
 from torch import Tensor
 
 from torchkme._inputs import as_sample
+from torchkme.kernels._arguments import kernel_or_default
 from torchkme.kernels._base import Blocks, Kernel
-from torchkme.kernels._default import kernel_or_default
-
-__all__ = ["Deep"]
 
 
 class Deep(Kernel):

@@ -13,8 +13,6 @@ from torchkme.gram import Factor, Term
 from torchkme.kernels._base import Blocks, Kernel
 from torchkme.kernels._symbols import Recording, Symbol, as_parameter
 
-__all__ = ["Formula"]
-
 
 class Formula(Kernel):
     """A kernel given by its formula, which KeOps compiles on first use. See ``docs/formulas.md``.

@@ -5,8 +5,6 @@ from torch import Tensor
 from torchkme.gram import multiplied
 from torchkme.kernels._base import Blocks, Kernel, _Pair
 
-__all__ = ["TensorProduct"]
-
 
 class TensorProduct(_Pair):
     """``kernel_x(x, x') * kernel_y(y, y')`` on rows that hold x and y side by side: the kernel of joint distributions.

@@ -1,4 +1,30 @@
 """Losses and operator layers, as ``torch.nn.Module``s."""
 
-from torchkme.nn.losses import *  # noqa: F403
-from torchkme.nn.operators import *  # noqa: F403
+from torchkme.nn.losses import CKALoss, ConditionalIndependenceLoss, DHSICLoss, HSICLoss, KSDLoss, MMDLoss
+from torchkme.nn.operators import (
+    ConditionalMeanEmbedding,
+    GaussianProcess,
+    KernelBayesFilter,
+    KernelBayesRule,
+    KernelMachine,
+    KernelRidge,
+    Koopman,
+    ProcessValues,
+)
+
+__all__ = [
+    "CKALoss",
+    "ConditionalIndependenceLoss",
+    "ConditionalMeanEmbedding",
+    "DHSICLoss",
+    "GaussianProcess",
+    "HSICLoss",
+    "KSDLoss",
+    "KernelBayesFilter",
+    "KernelBayesRule",
+    "KernelMachine",
+    "KernelRidge",
+    "Koopman",
+    "MMDLoss",
+    "ProcessValues",
+]

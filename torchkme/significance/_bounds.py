@@ -16,7 +16,7 @@ from torchkme._inputs import ArrayLike, as_comparable, check_finite, check_posit
 from torchkme.features import pivoted_cholesky
 from torchkme.gram import LazyGram, spread_rows
 from torchkme.kernels import Kernel
-from torchkme.kernels._default import kernel_or_default
+from torchkme.kernels._arguments import kernel_or_default
 from torchkme.stream._rows import spans
 
 _EPS = torch.finfo(torch.float64).eps
@@ -69,7 +69,7 @@ def mmd2_bounds(x: ArrayLike, y: ArrayLike, kernel: Kernel | None = None, atol: 
     pooled = torch.cat([x, y])
     if not pooled.is_floating_point() and 2**23 <= pooled.double().abs().max() < 2**53:
         pooled = pooled.double()  # float32 would round these integers
-    problem = _Problem(kernel(pooled).double(), len(x), pooled.shape[1])
+    problem = _Problem(kernel(pooled).widened(), len(x), pooled.shape[1])
     if not (finest := 3 * problem.exact_error) <= atol:
         raise ValueError(f"atol={atol:g} is below the rounding of float64 for this kernel. Use at least {finest:.2g}.")
     aim, hardest = _MARGIN * atol, pooled.new_empty(0, dtype=torch.long)

@@ -2,10 +2,9 @@
 
 import torch
 
-from torchkme._inputs import ArrayLike, as_paired, check_finite, working_dtype
-from torchkme.features._shared import check_count, numpy_generator
+from torchkme._inputs import ArrayLike, as_paired, check_count, check_finite, numpy_generator, working_dtype
 from torchkme.kernels import Kernel
-from torchkme.kernels._default import kernel_or_default
+from torchkme.kernels._arguments import kernel_or_default
 from torchkme.significance._alignment import cheapest_alignment
 from torchkme.significance._result import PermutationResult, bandwidth_of, epsilon, ranked
 from torchkme.significance._shuffles import SCRATCH_ELEMENTS, random_orders, resolved_in_any_order

@@ -10,9 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchkme._inputs import check_finite, check_fits, working_dtype
+from torchkme._inputs import check_count, check_finite, check_fits, working_dtype
 from torchkme.features import is_stationary
-from torchkme.features._shared import check_count
 from torchkme.gram._median import EXACT_ROWS
 from torchkme.kernels import Kernel
 from torchkme.significance._result import epsilon

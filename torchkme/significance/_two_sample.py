@@ -8,13 +8,11 @@ import torch
 from torch import Tensor
 
 from torchkme._backends.profiles import decode
-from torchkme._inputs import ArrayLike, as_comparable, check_finite
+from torchkme._inputs import ArrayLike, as_comparable, check_count, check_finite, numpy_generator
 from torchkme.features import is_stationary
-from torchkme.features._nystrom import widened
-from torchkme.features._shared import check_count, numpy_generator
 from torchkme.gram import LazyGram
 from torchkme.kernels import Kernel, RadialKernel
-from torchkme.kernels._default import kernel_or_default
+from torchkme.kernels._arguments import kernel_or_default
 from torchkme.significance._result import PermutationResult, bandwidth_of, epsilon, ranked
 from torchkme.significance._shuffles import SCRATCH_ELEMENTS, quadratic_forms, random_splits, resolved_in_any_order
 from torchkme.significance._sketched import resolved_at_random, sketched_mmd_draws
@@ -97,8 +95,8 @@ def _exact_draws(
     for kernel in kernels:
         gram = kernel(pooled)
         values, rounding = _split_forms(gram, is_stationary(kernel), observed, draws, seed)
-        if rounding > _WORST_ROUNDING * values[1:].std(correction=0) and widened(gram).dtype != gram.dtype:
-            values, rounding = _split_forms(widened(gram), is_stationary(kernel), observed, draws, seed)
+        if rounding > _WORST_ROUNDING * values[1:].std(correction=0) and gram.widened().dtype != gram.dtype:
+            values, rounding = _split_forms(gram.widened(), is_stationary(kernel), observed, draws, seed)
         results.append((values, rounding))
     return torch.stack([values for values, _ in results]), torch.stack([rounding for _, rounding in results])
 

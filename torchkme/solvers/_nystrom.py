@@ -81,7 +81,7 @@ class NormalEquations:
         self.wide = widest_dtype(landmarks.device)
         check_fits("The landmarks' Gram matrix", (len(landmarks),) * 2, self.wide, "Use fewer landmarks.")
         self.kernel, self.landmarks, self.center, self.solver = kernel, landmarks, center, solver
-        gram = self._dense(kernel(landmarks))
+        gram = kernel(landmarks).widened().to_dense()
         self.penalty = ridge.to(gram) * gram
         self.origin = gram.detach().mean(1, keepdim=True)  # sums about it lose fewer digits
         self.count, self.sums, self.products = 0, torch.zeros_like(self.origin), torch.zeros_like(gram)
@@ -89,7 +89,7 @@ class NormalEquations:
     def add(self, x: Tensor, progress: bool = False) -> "NormalEquations":
         chunks = x.split(max(_CHUNK_ENTRIES // len(self.landmarks), 1))
         for chunk in tqdm(chunks, desc="Landmarks") if progress else chunks:
-            rows = self._dense(self.kernel(self.landmarks, chunk)).sub_(self.origin)
+            rows = self.kernel(self.landmarks, chunk).widened().to_dense().sub_(self.origin)
             self.sums = self.sums + rows.sum(1, keepdim=True)
             self.products = self.products + row_products(rows)
         self.count += len(x)
@@ -112,9 +112,6 @@ class NormalEquations:
         if failure:
             raise ConvergenceError("The landmarks' normal equations are singular or not finite. Raise the ridge.")
         return lower, penalty
-
-    def _dense(self, gram: Matrix) -> Tensor:
-        return (gram.double() if self.wide == torch.float64 else gram).to_dense()
 
 
 def solve_directly(lower: Tensor, right: Tensor, solver: Nystrom, dtype: torch.dtype) -> Tensor:

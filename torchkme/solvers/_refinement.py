@@ -62,7 +62,7 @@ class Refinement:
         method = self.solver.choose(self.matrix, self.most_columns)
         if self.prepared is None or self.prepared[:2] != (method, self.precision):
             self.prepared = None  # frees the last factorisation first
-            matrix = self.matrix if self.precision == self.matrix.dtype else self.matrix.double()
+            matrix = self.matrix if self.precision == self.matrix.dtype else self.matrix.widened()
             self.prepared = method, self.precision, method.prepare(matrix, self.shift)
         return self.prepared[2]
 

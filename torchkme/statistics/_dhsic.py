@@ -6,11 +6,12 @@ from functools import partial, reduce
 import torch
 from torch import Tensor
 
-from torchkme._distributed import LOCAL, Group, Reducer, clamp_rounding, reducer_for
+from torchkme._distributed import LOCAL, Group, Reducer, reducer_for
 from torchkme._inputs import ArrayLike, as_paired, widest_dtype
+from torchkme._numerics import clamp_rounding
 from torchkme.gram import LazyGram, Terms, averaged, multiplied, offset_factor, value_and_gradients, widened
 from torchkme.kernels import Kernel
-from torchkme.kernels._default import kernel_or_default
+from torchkme.kernels._arguments import kernel_or_default
 from torchkme.statistics._hsic import hsic
 
 

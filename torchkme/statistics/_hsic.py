@@ -23,7 +23,7 @@ from torchkme.gram import (
     widened,
 )
 from torchkme.kernels import Kernel, Linear
-from torchkme.kernels._default import kernel_or_default
+from torchkme.kernels._arguments import kernel_or_default
 from torchkme.statistics._covariance import linear_hsic
 
 

@@ -13,7 +13,7 @@ from torchkme._distributed import Group, reducer_for
 from torchkme._inputs import ArrayLike, as_floating, as_sample, as_tensor, check_same_device, working_dtype
 from torchkme.gram import IDENTITY, Factor, Term, Terms, averaged
 from torchkme.kernels import Kernel
-from torchkme.kernels._default import kernel_or_default
+from torchkme.kernels._arguments import kernel_or_default
 
 PointFunction: TypeAlias = Callable[[Tensor], Tensor]
 

@@ -5,9 +5,10 @@ from torch import Tensor
 
 from torchkme._distributed import Group, reducer_for
 from torchkme._inputs import ArrayLike, as_comparable, as_probabilities
+from torchkme._numerics import safe_sqrt
 from torchkme.gram import Terms, averaged, restricted, scaled, weighted
 from torchkme.kernels import Kernel
-from torchkme.kernels._default import kernel_or_default
+from torchkme.kernels._arguments import kernel_or_default
 
 
 def mmd2(
@@ -62,12 +63,6 @@ def mmd(x: ArrayLike, y: ArrayLike, kernel: Kernel | None = None) -> Tensor:
     if x.shape == y.shape:  # the root would magnify rounding of 1e-8 to 1e-4
         squared = squared * (x != y).any()
     return safe_sqrt(squared)
-
-
-def safe_sqrt(squared: Tensor) -> Tensor:
-    """The root of a squared norm, with value and gradient 0 at or below 0. NaN passes through."""
-    zero = squared <= 0
-    return squared.masked_fill(zero, 1).sqrt().masked_fill(zero, 0)
 
 
 def _weights(weights: ArrayLike | None, sample: Tensor, name: str) -> Tensor:

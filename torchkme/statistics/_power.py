@@ -10,7 +10,7 @@ from torchkme._distributed import LOCAL, Group, Reducer, reducer_for
 from torchkme._inputs import ArrayLike, as_comparable, as_paired, working_dtype
 from torchkme.gram import IDENTITY, Factor, LazyGram, Term, Terms, offset_factor, scaled, value_and_gradients
 from torchkme.kernels import Kernel
-from torchkme.kernels._default import kernel_or_default
+from torchkme.kernels._arguments import kernel_or_default
 
 _VARIANCE_FLOOR = 1e-8
 

@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from torchkme.features._nystrom import widened
 from torchkme.gram import IDENTITY, Factor, LazyGram, Term
 
 
@@ -15,7 +14,7 @@ def _lone_factor(gram: LazyGram) -> Factor | None:
 def centrable(gram: LazyGram) -> LazyGram:
     """The matrix in a dtype that survives centring: as it is for one function of the distance, else float64."""
     factor = _lone_factor(gram)
-    return gram if factor is not None and factor.argument == "distance" else widened(gram)
+    return gram if factor is not None and factor.argument == "distance" else gram.widened()
 
 
 def centred(gram: LazyGram, row_offsets: Tensor, column_offsets: Tensor) -> LazyGram:

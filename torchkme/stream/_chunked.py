@@ -8,12 +8,11 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from torchkme._distributed import LOCAL, reducer_for
-from torchkme._inputs import ArrayLike, widest_dtype
-from torchkme.features._shared import check_count, frozen
+from torchkme._inputs import ArrayLike, check_count, widest_dtype
 from torchkme.gram import LazyGram
 from torchkme.gram._centring import centring_offsets
 from torchkme.kernels import Kernel
-from torchkme.kernels._default import kernel_or_default
+from torchkme.kernels._arguments import frozen, kernel_or_default
 from torchkme.stream._centred import centrable, centred
 from torchkme.stream._rows import Rows, check_alike, resolved, spans
 

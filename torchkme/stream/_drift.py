@@ -6,10 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torchkme._inputs import ArrayLike, as_comparable, as_sample, check_finite, check_positive
-from torchkme.features._shared import check_count, frozen
+from torchkme._inputs import ArrayLike, as_comparable, as_sample, check_count, check_finite, check_positive
 from torchkme.kernels import Kernel
-from torchkme.kernels._default import kernel_or_default
+from torchkme.kernels._arguments import frozen, kernel_or_default
 from torchkme.stream._centred import centrable
 from torchkme.stream._rows import Rows
 from torchkme.stream._state import Stateful

@@ -31,10 +31,7 @@ class Rows:
         return len(self.source)
 
     def __getitem__(self, rows: slice | np.ndarray) -> Tensor:
-        part = self.source[rows]
-        if isinstance(part, np.ndarray) and min(part.strides) < 0:  # NumPy counts one reversed row as contiguous
-            part = part.copy()
-        return as_sample(part, self.name, 0)
+        return as_sample(self.source[rows], self.name, 0)
 
     @property
     def shape(self) -> tuple[int, int]:

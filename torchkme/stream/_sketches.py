@@ -9,9 +9,9 @@ from torch import Tensor
 from torchkme._inputs import ArrayLike, check_finite, working_dtype
 from torchkme.features import NystromFeatures, sample_frequencies
 from torchkme.features._fourier import check_stationary, frequency_count
-from torchkme.features._shared import check_resolved, frozen
 from torchkme.gram._fourier import fourier_sums
 from torchkme.kernels import Kernel
+from torchkme.kernels._arguments import check_resolved, frozen
 from torchkme.stream._rows import Rows, spans
 from torchkme.stream._state import Stateful
 

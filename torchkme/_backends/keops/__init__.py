@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from torchkme._autograd import without_autocast
 from torchkme._backends.formulas.evaluation import broadcastable
 from torchkme._backends.formulas.expressions import Expression, variable
 from torchkme._backends.formulas.factors import with_variables
@@ -13,7 +14,7 @@ from torchkme._backends.keops import runtime
 from torchkme._backends.keops.expressions import INDEX, INDEX_BASE, value_and_gradients
 from torchkme._backends.keops.sums import is_compilable, row_sums
 from torchkme._backends.terms import X_SIDE, Y_SIDE, Plan, Term, term_shape
-from torchkme._backends.tiled import TiledBackend, nan_unless_finite, without_autocast
+from torchkme._backends.tiled import TiledBackend, nan_unless_finite
 
 # KeOps compiles anew for each number of columns, so products are padded to one of these. With more columns a
 # product is mostly matrix multiplication, at which tiles are better.

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from torchkme._distributed import Group, reducer_for
-from torchkme._inputs import ArrayLike, as_comparable, as_paired, working_dtype
+from torchkme._inputs import ArrayLike, as_comparable, as_paired, check_count, working_dtype
 from torchkme.features import pivoted_cholesky
-from torchkme.features._shared import check_count
 from torchkme.gram import averaged, multiplied, product, weighted
 from torchkme.kernels import Kernel
+from torchkme.kernels._arguments import resolved, solvable
+from torchkme.nn._fitted import FittedModule, State, check_ridge
 from torchkme.nn.operators import KernelRidge
-from torchkme.nn.operators._fitted import FittedModule, State, check_ridge, resolved, solvable
 from torchkme.solvers import Nystrom, Solver
 
 # The share of k(y, y) that the features may leave out. Finer ones would mostly magnify rounding.

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torchkme._distributed import Group
 from torchkme._inputs import ArrayLike
 from torchkme.kernels import Kernel
-from torchkme.kernels._default import kernel_or_default
+from torchkme.kernels._arguments import kernel_or_default
 from torchkme.statistics import cka, dhsic, hsic
 
 

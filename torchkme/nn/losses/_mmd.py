@@ -3,14 +3,12 @@
 from torch import Tensor
 
 from torchkme._distributed import Group, reducer_for
-from torchkme._inputs import ArrayLike, as_comparable, as_sample, check_finite, working_dtype
+from torchkme._inputs import ArrayLike, as_comparable, as_sample, check_count, check_finite, working_dtype
 from torchkme.embedding import Embedding
-from torchkme.features._nystrom import widened
-from torchkme.features._shared import check_count, frozen
 from torchkme.gram import IDENTITY, Factor, Term, averaged, weighted
 from torchkme.kernels import Kernel
-from torchkme.kernels._default import kernel_or_default
-from torchkme.nn.operators._fitted import FittedModule, State, resolved
+from torchkme.kernels._arguments import frozen, kernel_or_default, resolved
+from torchkme.nn._fitted import FittedModule, State
 from torchkme.statistics import mmd2
 
 # As a share of k(x, x). Without it, close landmarks get huge weights of opposite signs, which float32 cannot sum.
@@ -93,7 +91,7 @@ class MMDLoss(FittedModule[Reference]):
 def _summarise(kernel: Kernel, sample: Tensor, landmarks: int | None) -> Reference:
     check_finite(reference=sample)
     kernel, m = resolved(kernel, sample), len(sample)
-    gram = widened(kernel(sample))  # the error is a small difference of two such sums
+    gram = kernel(sample).widened()  # the error is a small difference of two such sums
     distinct = gram.off_diagonal().sum()
     biased, unbiased = (distinct + gram.diagonal().sum()) / m**2, distinct / (m * (m - 1))
     if landmarks is None or check_count(landmarks, "landmarks") >= m:
@@ -113,7 +111,7 @@ def _summarise(kernel: Kernel, sample: Tensor, landmarks: int | None) -> Referen
 def _compress(kernel: Kernel, sample: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Herded landmarks, their best weights, and their embedding's inner products with itself and the sample's."""
     atoms = sample[Embedding(kernel, sample).herd(count).indices.unique()]
-    gram, values = widened(kernel(atoms)), widened(kernel(atoms, sample)).mean(1)
+    gram, values = kernel(atoms).widened(), kernel(atoms, sample).widened().mean(1)
     shift = _SHIFT * (gram.diagonal().mean().item() or 1.0)
     stored = (len(atoms) * gram.solve(values, shift=shift)).to(working_dtype(sample))
     weights = stored.to(values.dtype) / len(atoms)

@@ -9,10 +9,9 @@ from torch import Tensor
 from torchkme._inputs import ArrayLike, as_comparable, as_sample, check_fits, working_dtype
 from torchkme.embedding import Embedding, joint
 from torchkme.embedding._values import Observable, values_at
-from torchkme.features._nystrom import widened
 from torchkme.kernels import Kernel
-from torchkme.kernels._default import kernel_or_default
-from torchkme.nn.operators._fitted import State, resolved, solvable
+from torchkme.kernels._arguments import kernel_or_default, resolved, solvable
+from torchkme.nn._fitted import State
 from torchkme.nn.operators._landmarks import LandmarkRegression
 from torchkme.nn.operators._regression import Function, Regression, cross_gram
 from torchkme.nn.operators._ridge import RidgeLayer
@@ -48,7 +47,7 @@ class Conditional(Embedding):
         with torch.set_grad_enabled(self._differentiable):  # not the mode of whoever happens to read them first
             gram = cross_gram(regression.kernel, inputs, regression.points, "x_new")
             if dtype == torch.float64 or isinstance(regression, LandmarkRegression):  # which magnifies rounding
-                gram = widened(gram)
+                gram = gram.widened()
             if isinstance(given, Tensor):
                 values = gram.T.to_dense()
                 weights = regression.weights(values, values.new_ones(len(given)))

@@ -9,9 +9,9 @@ from torch import Tensor
 from torchkme._inputs import ArrayLike, as_comparable, as_paired, check_finite, check_fits, working_dtype
 from torchkme.embedding import Embedding
 from torchkme.kernels import Kernel
+from torchkme.nn._fitted import State
 from torchkme.nn.operators._bayes import BayesLayer, as_prior, check_evidence, importances, projected, single_weights
-from torchkme.nn.operators._fitted import State
-from torchkme.nn.operators._koopman_pairs import Trajectories, _trajectories
+from torchkme.nn.operators._koopman_pairs import Trajectories, as_trajectories
 from torchkme.nn.operators._regression import Regression, cross_gram
 from torchkme.solvers import Solver
 
@@ -111,7 +111,7 @@ class KernelBayesFilter(BayesLayer[_State]):
     def _parse(self, *data: Any) -> dict[str, Tensor]:
         if len(data) != 2:
             raise ValueError(f"context must be the pair (states, observations), got {len(data)} item(s).")
-        states, observations = _trajectories(data[0]), _trajectories(data[1])
+        states, observations = as_trajectories(data[0]), as_trajectories(data[1])
         if len(states) != len(observations):
             raise ValueError(
                 f"states and observations must hold as many runs, got {len(states)} and {len(observations)}."

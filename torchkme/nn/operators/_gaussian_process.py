@@ -5,12 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from torchkme._inputs import ArrayLike, as_comparable, as_sample, check_fits, widest_dtype, working_dtype
-from torchkme.features._nystrom import widened
-from torchkme.features._shared import check_count
+from torchkme._inputs import ArrayLike, as_comparable, as_sample, check_count, check_fits, widest_dtype, working_dtype
 from torchkme.gram import LazyGram
 from torchkme.kernels import Kernel
-from torchkme.nn.operators._fitted import FittedModule, as_scalar, check_ridge, exact_solver, resolved, solvable
+from torchkme.kernels._arguments import resolved, solvable
+from torchkme.nn._fitted import FittedModule, as_scalar, check_ridge, exact_solver
 from torchkme.nn.operators._regression import ExactRegression, FunctionState, cross_gram
 from torchkme.solvers import Cholesky, ConvergenceError, Inverse, Solver
 
@@ -27,7 +26,7 @@ class _Evidence:
 
     def __init__(self, state: _State, solver: Solver, queries: int) -> None:
         self.kernel, self.points = state.kernel, state.points
-        gram = widened(self.kernel(self.points))
+        gram = self.kernel(self.points).widened()
         self.lower, self.inverse = None, Inverse(gram, state.noise, solver)
         if isinstance(solver.choose(gram, queries), Cholesky):  # half of a solve then suffices
             dense = gram.to_dense()
@@ -37,7 +36,7 @@ class _Evidence:
 
     def halves(self, x_new: Tensor) -> tuple[Tensor, Tensor]:
         """Two (n, q) matrices, whose product ``left.T @ right`` it is."""
-        cross = widened(cross_gram(self.kernel, x_new, self.points, "x_new")).to_dense().mT
+        cross = cross_gram(self.kernel, x_new, self.points, "x_new").widened().to_dense().mT
         if self.lower is None:
             return cross, self.inverse(cross)
         half = torch.linalg.solve_triangular(self.lower, cross, upper=False)
@@ -92,7 +91,7 @@ class ProcessValues:
         return mean + torch.tensordot(lower, normal.to(lower), 1).transpose(0, 1).to(mean.dtype)
 
     def _prior(self) -> LazyGram:
-        return widened(self._kernel(self._x_new))
+        return self._kernel(self._x_new).widened()
 
     def _covariance(self) -> Tensor:
         q, n = len(self._x_new), 0 if self._state is None else len(self._state.points)

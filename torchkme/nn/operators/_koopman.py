@@ -8,17 +8,17 @@ from torch import Tensor
 from torchkme._inputs import (
     ArrayLike,
     as_sample,
+    check_count,
     check_finite,
     check_positive,
     working_dtype,
 )
 from torchkme.embedding import Embedding
 from torchkme.embedding._values import Observable, check_rank, values_at
-from torchkme.features._nystrom import widened
-from torchkme.features._shared import check_count
 from torchkme.gram import spread_rows
 from torchkme.kernels import Kernel
-from torchkme.nn.operators._fitted import FittedModule, State, as_scalar, check_ridge, exact_solver, resolved, solvable
+from torchkme.kernels._arguments import resolved, solvable
+from torchkme.nn._fitted import FittedModule, State, as_scalar, check_ridge, exact_solver
 from torchkme.nn.operators._koopman_estimates import FiniteEstimate, GramEstimate, on_centres, spanning_rows
 from torchkme.nn.operators._koopman_pairs import Pairs, Trajectories, as_pairs
 from torchkme.nn.operators._regression import cross_gram
@@ -121,7 +121,7 @@ class Koopman(FittedModule[_State]):
         state, estimate = self._estimate(context)
         if not isinstance(distribution, Embedding):
             distribution = Embedding(state.kernel, as_sample(distribution, "distribution"))
-        gram = widened(cross_gram(state.kernel, distribution.atoms, estimate.centres, "distribution"))
+        gram = cross_gram(state.kernel, distribution.atoms, estimate.centres, "distribution").widened()
         values = gram.T @ torch.atleast_2d(distribution.weights).T
         weights = estimate.push_forward(values, check_count(steps, "steps")).T.reshape(*distribution.batch_shape, -1)
         return Embedding(state.kernel, state.pairs.y, weights.to(working_dtype(distribution.weights, state.states)))

@@ -14,7 +14,6 @@ from torchkme._inputs import widest_dtype
 from torchkme.embedding._eigenpairs import dense_eigenpairs
 from torchkme.embedding._krylov import block_size, krylov_eigenpairs, random_columns
 from torchkme.features import pivoted_cholesky
-from torchkme.features._nystrom import widened
 from torchkme.gram import LazyGram
 from torchkme.kernels import Kernel
 from torchkme.nn.operators._koopman_pairs import Pairs
@@ -32,7 +31,7 @@ class FiniteEstimate:
     """
 
     def __init__(self, kernel: Kernel, x: Tensor, centres: Tensor, basis: Tensor, transition: Tensor) -> None:
-        self.gram, self.centres, self.basis = widened(kernel(x, centres)), centres, basis
+        self.gram, self.centres, self.basis = kernel(x, centres).widened(), centres, basis
         self.transition = transition  # (r, r): the mean of f_i(x) f_j(y)
 
     def pull_back(self, values: Tensor, steps: int) -> Tensor:
@@ -68,7 +67,7 @@ class GramEstimate:
         self.gram, self.successors = kernel(self.centres), kernel(self.y, self.centres)
         self.tolerance = _TOLERANCE[self.gram.dtype]
         if wide:
-            self.gram, self.successors = widened(self.gram), widened(self.successors)
+            self.gram, self.successors = self.gram.widened(), self.successors.widened()
         self.inverse = Inverse(self.gram, len(self.y) * ridge, solver)
 
     def pull_back(self, values: Tensor, steps: int) -> Tensor:
@@ -85,7 +84,7 @@ class GramEstimate:
 
     def reduced(self, rank: int) -> FiniteEstimate:
         """The best estimate of this rank, from the leading solutions of ``L K u = n sigma^2 (K + n ridge I) u``."""
-        n, later = len(self.y), widened(self.kernel(self.y))
+        n, later = len(self.y), self.kernel(self.y).widened()
         _, vectors = self._leading(lambda v: later @ (v - n * self.ridge * self.inverse(v)) / n, min(rank, n))
         basis = self.inverse(vectors.real + vectors.imag)  # rounding can turn a double root into a conjugate pair
         before, after = self.gram @ basis, self.successors @ basis
@@ -123,11 +122,11 @@ def spanning_rows(kernel: Kernel, points: Tensor, ridge: Tensor, most: int) -> T
 def on_centres(kernel: Kernel, pairs: Pairs, centres: Tensor, ridge: Tensor, rank: int | None) -> FiniteEstimate:
     """The ridge or reduced-rank estimate among the kernels of independent centres, in one pass over the states."""
     states, is_start, lag = pairs
-    lower = torch.linalg.cholesky(widened(kernel(centres)).to_dense())
+    lower = torch.linalg.cholesky(kernel(centres).widened().to_dense())
     same = across = torch.zeros_like(lower)
     x, step = pairs.x, max(_CHUNK_ENTRIES // len(centres), lag)
     for first in range(0, len(states) - lag, step):
-        block = widened(kernel(states[first : first + step + lag], centres)).to_dense()
+        block = kernel(states[first : first + step + lag], centres).widened().to_dense()
         features = torch.linalg.solve_triangular(lower.T, block, upper=True, left=False)  # orthonormal in the RKHS
         before = features[:-lag] * is_start[first : first + len(block) - lag, None]
         same, across = same.addmm(before.T, before), across.addmm(before.T, features[lag:])

@@ -33,7 +33,7 @@ def as_pairs(trajectory: Trajectories, successors: ArrayLike | None, lag: int) -
         names = ("trajectory", "successors")
         x, y = map(without_half, as_paired(*as_comparable(trajectory, successors, names), names))
         return Pairs(torch.stack([x, y], 1).flatten(0, 1), torch.arange(2 * len(x), device=x.device) % 2 == 0, 1)
-    parts = [without_half(part) for part in _trajectories(trajectory)]
+    parts = [without_half(part) for part in as_trajectories(trajectory)]
     for index, part in enumerate(parts):
         as_comparable(parts[0], part, ("trajectory[0]", f"trajectory[{index}]"), min_rows=0)
     if (longest := max(map(len, parts))) <= lag:
@@ -42,7 +42,7 @@ def as_pairs(trajectory: Trajectories, successors: ArrayLike | None, lag: int) -
     return Pairs(torch.cat(parts), is_start, lag)
 
 
-def _trajectories(given: Trajectories) -> list[Tensor]:
+def as_trajectories(given: Trajectories) -> list[Tensor]:
     if not isinstance(given, list | tuple) or not given or as_tensor(given[0]).ndim == 0:
         return [as_sample(given, "trajectory")]
     shapes = {as_tensor(part).shape for part in given}

@@ -9,7 +9,7 @@ from tqdm.auto import tqdm
 
 from torchkme._inputs import ArrayLike, as_paired, as_tensor, check_finite, working_dtype
 from torchkme.kernels import Kernel
-from torchkme.nn.operators._fitted import reusable
+from torchkme.nn._fitted import reusable
 from torchkme.nn.operators._regression import Function
 from torchkme.solvers import Nystrom
 from torchkme.solvers._nystrom import NormalEquations, pays_to_iterate, solve_directly, solve_iteratively

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from torchkme._inputs import check_finite
 from torchkme.features import pivoted_cholesky
-from torchkme.features._nystrom import widened
 from torchkme.gram import LazyGram, spread_rows
 from torchkme.kernels import Kernel, RadialKernel
 
@@ -31,7 +30,7 @@ def choose(kernel: Kernel, x: Tensor, y: Tensor, center: bool, kernel_y: Kernel 
         if kernel_y is not None:
             outputs = kernel_y(y).detach()
             y = pivoted_cholesky(outputs, _OUTPUT_RANK, _NEGLIGIBLE * float(outputs.diagonal().mean())).factor
-        grams = [widened(candidate(x).detach()) for candidate in candidates]
+        grams = [candidate(x).detach().widened() for candidate in candidates]
         size = float(grams[0].diagonal().mean()) or 1.0
         shifts = torch.tensor(_RIDGES, dtype=grams[0].dtype, device=x.device) * (size * len(x))
         scores = torch.stack([errors(gram, y, shifts, center, _NEGLIGIBLE * size) for gram in grams])

@@ -4,13 +4,13 @@ import torch
 from torch import Tensor
 
 from torchkme._inputs import working_dtype
+from torchkme._numerics import safe_sqrt
 from torchkme.features import pivoted_cholesky
 from torchkme.kernels import Kernel
 from torchkme.nn.operators._regression import ExactRegression, Function, Regression
 from torchkme.solvers import Automatic, Report, Solver
 from torchkme.solvers._cholesky import cholesky_solve
 from torchkme.solvers._preconditioner import row_products
-from torchkme.statistics._mmd import safe_sqrt
 
 _LARGEST_RANK = 512
 _FACTOR_ENTRIES = 2**25  # 256 MiB

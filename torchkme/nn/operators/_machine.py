@@ -11,16 +11,8 @@ from torch.nn import functional
 from torchkme._inputs import ArrayLike, working_dtype
 from torchkme.embedding import Embedding
 from torchkme.kernels import Kernel
-from torchkme.nn.operators._fitted import (
-    FittedModule,
-    as_scalar,
-    check_ridge,
-    differentiating,
-    exact_solver,
-    resolved,
-    reusable,
-    solvable,
-)
+from torchkme.kernels._arguments import resolved, solvable
+from torchkme.nn._fitted import FittedModule, as_scalar, check_ridge, differentiating, exact_solver, reusable
 from torchkme.nn.operators._newton import Loss, Newton
 from torchkme.nn.operators._regression import Function
 from torchkme.nn.operators._ridge import RidgeState

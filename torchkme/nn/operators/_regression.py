@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from torchkme._inputs import ArrayLike, as_comparable, widest_dtype, working_dtype
+from torchkme._numerics import safe_sqrt
 from torchkme.embedding import Embedding
 from torchkme.gram import LazyGram, weighted
 from torchkme.kernels import Kernel
-from torchkme.nn.operators._fitted import State
+from torchkme.nn._fitted import State
 from torchkme.solvers import Inverse, Solver
-from torchkme.statistics._mmd import safe_sqrt
 
 _Self = TypeVar("_Self", bound="FunctionState")
 

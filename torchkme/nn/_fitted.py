@@ -10,9 +10,8 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 
 from torchkme._inputs import ArrayLike, as_paired, as_tensor, check_finite
-from torchkme.features._shared import frozen
 from torchkme.kernels import Kernel
-from torchkme.kernels._default import kernel_or_default
+from torchkme.kernels._arguments import frozen
 from torchkme.solvers import Automatic, Solver
 
 _Value = TypeVar("_Value")
@@ -145,19 +144,6 @@ class FittedModule(nn.Module, Generic[_State]):
                     parts[name] = torch.empty(0) if kind is Tensor else None  # torch reports the missing key
             self.fitted = self.state_type(**parts)
         super()._load_from_state_dict(state_dict, prefix, *args)
-
-
-def solvable(kernel: Kernel | None, name: str = "kernel") -> Kernel:
-    """The layer's own kernel, which a solve will need to be positive definite."""
-    kernel = kernel_or_default(kernel, name, own=True)
-    if not kernel.is_positive_definite:
-        raise ValueError(f"{name} must be positive definite for a solve, as Gaussian() is; got {kernel}.")
-    return kernel
-
-
-def resolved(kernel: Kernel, sample: Tensor) -> Kernel:
-    """``kernel.resolve(sample)``, without a copy where there is no median."""
-    return kernel if kernel.is_resolved else kernel.resolve(sample)
 
 
 def exact_solver(solver: Solver | None) -> Solver:
