@@ -21,7 +21,7 @@ bench: .venv/with-bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
 docs: .venv/with-docs
-	$(BIN)/mkdocs build --strict
+	$(BIN)/sphinx-build -q -W docs site
 
 # These two use the packages already present, and no network.
 gpu-check:

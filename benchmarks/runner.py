@@ -15,7 +15,7 @@ from torch import Tensor
 
 OURS = "torchkme"
 SAMPLE_SECONDS = 0.03  # quick calls are repeated for this long in each sample
-FEWEST_ROUNDS, MOST_ROUNDS = 3, 25
+FEWEST_ROUNDS, MOST_ROUNDS = 2, 15
 HOPELESS = 3  # a peer this many times slower than the fastest peer is not timed again
 
 Result = Tensor | Sequence[Tensor]

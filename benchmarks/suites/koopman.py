@@ -12,7 +12,7 @@ from torch import Tensor
 from benchmarks import dense
 from benchmarks.runner import OURS, Case, Contenders
 from torchkme.kernels import Gaussian
-from torchkme.nn.operators._koopman import Koopman
+from torchkme.nn import Koopman
 from torchkme.solvers import Nystrom
 
 RIDGE, MODES = 1e-4, 4

@@ -1,4 +1,4 @@
-"""Losses and operator layers, as ``torch.nn.Module``s."""
+"""Losses and operator layers, as torch modules."""
 
 from torchkme.nn.losses import CKALoss, ConditionalIndependenceLoss, DHSICLoss, HSICLoss, KSDLoss, MMDLoss
 from torchkme.nn.operators import (
