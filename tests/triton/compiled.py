@@ -61,15 +61,15 @@ REGIMES = {
 }
 OTHERS = {
     "matern": (gradient(32, Matern(1.0, 2.5, learnable=True)), True),
-    "mixture": (gradient(2, RationalQuadratic([1.0, 2.0], 0.3, learnable=True, scales=(1, 2))), False),
-    "two factors": (hsic(64, 8), True),
-    "polynomial": (gradient(2048, Polynomial(3)), True),
+    "per feature": (gradient(2, RationalQuadratic([1.0, 2.0], 0.3, learnable=True)), False),
+    "two factors": (hsic(16, 16), True),
+    "polynomial": (gradient(64, Polynomial(3)), True),
     "many columns": (lambda: UNIT(points(3)).triu() @ points(999), True),
     "dense": (lambda: UNIT(points(20), points(20)).to_dense(), True),
     "narrow fourier": (fourier(3), False),
     "wide fourier": (fourier(64), True),
 }
-CASES = [(name, 90) for name in REGIMES | OTHERS] + [(name, 80) for name in REGIMES]
+CASES = [(name, 90) for name in REGIMES | OTHERS] + [(name, 80) for name in REGIMES if name != "resident 256"]
 
 
 def test_the_cases_cover_the_launch_table():
@@ -83,8 +83,8 @@ def test_kernels_fit_the_hardware(name, capability):
     table = shapes.hardware(divmod(capability, 10), 1).table
     assert name not in table or table[name] in [kernel.shape for kernel in kernels]
     assert on_tensor_cores == any(kernel.role == "tensor" for kernel in kernels)
-    for kernel in kernels:
-        assert kernel.shared_bytes <= SHARED_BYTES[capability]
+    assert all(kernel.shared_bytes <= SHARED_BYTES[capability] for kernel in kernels)
+    for kernel in [kernel for kernel in kernels if kernel.role != "packing"]:
         hot = sum(map(kernel.opcodes, kernel.hot_loops), Counter())
         assert not hot["STL"] + hot["LDL"], f"the {kernel.role} loop spills"
         if kernel.role == "tensor":

@@ -7,6 +7,7 @@ from pathlib import Path
 def test_compiled_kernels():
     """One process cannot both interpret and compile."""
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment["TRITON_DISABLE_LINE_INFO"] = "1"  # compiles faster
     command = [
         sys.executable,
         "-m",

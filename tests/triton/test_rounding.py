@@ -9,6 +9,7 @@ from triton.runtime import interpreter
 from tests import oracle
 from tests.cases import assert_value
 from tests.test_contract import check_product, make
+from tests.triton import setups
 from tests.triton.test_regimes import check_sum, listed
 from torchkme.kernels import Gaussian, Laplace, Linear
 
@@ -62,6 +63,13 @@ def test_duplicates_under_the_narrowest_kernel_that_needs_no_repair(launches, d)
 def test_long_sums_of_one_sign():
     x, y, vectors = torch.rand(32, 16), torch.rand(2048, 16), 1 + torch.rand(2048, 9)
     assert_value(Linear()(x, y) @ vectors, oracle.linear(x, y) @ vectors.double(), 0.0)
+
+
+def test_fourier_sums():
+    points, origin, frequencies = 5 + torch.randn(64, 128), torch.full((128,), 5.0), torch.randn(32, 128) / 4
+    phases = (points.double() - 5) @ frequencies.double().T
+    actual = setups.backend_on(points.device).fourier_sums(points, origin, frequencies)
+    assert_value(actual.float(), torch.stack([phases.cos().sum(0), phases.sin().sum(0)]), 64)
 
 
 @pytest.mark.parametrize("name", ["gaussian", "polynomial"])

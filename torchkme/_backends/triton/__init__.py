@@ -1,6 +1,7 @@
 """The ``triton`` backend: fused kernels for NVIDIA GPUs, written for each kind of term when it is first met.
 
-``sweeps`` turns terms into jobs, ``launch`` runs one, and ``exact`` and ``tensor`` write its source.
+``sweeps`` turns terms into jobs, ``kernels`` picks a job's regime, ``exact`` and ``tensor`` write its source, and
+``launch`` runs it.
 """
 
 from collections.abc import Mapping, Sequence

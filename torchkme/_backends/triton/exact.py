@@ -64,7 +64,7 @@ class ExactWriter(Writer):
     @contextmanager
     def _listed_tiles(self, other: Shape) -> Iterator[None]:
         parts = other.columns // self.shape.columns
-        self.extra += ["lists", "capacity: tl.int64"]
+        self.extra += ["lists", "capacity"]
         self.before.add(
             f"owner = (problem * ((n + {other.rows - 1}) // {other.rows}) + top // {other.rows}) * splits + split",
             "lists += owner * (capacity + 1)",

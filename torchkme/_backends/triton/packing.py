@@ -62,6 +62,11 @@ def pack_dot(x: Tensor | None, y: Tensor, origin: Tensor | None, layout: Layout)
     return Packed(left[0], right[0], left[1], right[1], largest / TOP**2, (reach / TOP).to(layout.real))
 
 
+def pack_columns(narrow: Tensor, dtype: torch.dtype) -> Tensor:
+    """An operand that is too narrow for the tensor cores, as (batch, d, padded n)."""
+    return torch.nn.functional.pad(narrow.mT.to(dtype), (0, -narrow.shape[1] % ROW_MULTIPLE)).contiguous()
+
+
 def _reach(samples: list[Tensor], centre: Tensor | None, layout: Layout) -> Tensor:
     """Each feature's largest finite distance from the centre, in float64."""
     batch, _, width = samples[0].shape

@@ -34,7 +34,7 @@ _PORTABLE = {
 # Two small programs share a processor, so that one's exponentials overlap the other's products.
 _HOPPER = {
     "resident 32": Shape(64, 128, 4, 3),
-    "resident 64": Shape(64, 128, 4, 2),
+    "resident 64": Shape(64, 64, 4, 3),
     "resident 128": Shape(64, 64, 4, 2),
     "resident 256": Shape(128, 32, 8, 2),
     "streamed": Shape(128, 128, 8, 3, features=64),

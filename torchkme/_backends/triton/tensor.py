@@ -6,6 +6,7 @@ sweep then works off. So the loop has no slow branch, and none of the registers 
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
@@ -38,18 +39,19 @@ class TensorWriter(Writer):
         self.layouts, self.resident = layouts, not shape.features
         self.names = {key: f"pack{index}" for index, key in enumerate(layouts)}
         self.distances = [key for key in layouts if key.argument == "distance"]
-        self.on_diagonal = False
+        self.transposed: list[int] = []  # the slots whose `pack_columns` the kernel takes last
         self.check_finite()
         self._locate_packs()
         with self.loop.block(f"for left in range(first, last, {shape.columns})"):
             self.start_tile()
             self.products = {key: self._product(key) for key in layouts if key.x is not None}
-            self._load_narrow_operands()
+            self._prepare_factors()
             diagonal = self.sweep.pairs != "all" or any(key.x == key.y for key in self.distances)
             with self.loop.block(f"if {self.is_edge('left', diagonal)}"):
                 self._weigh(edge=True)
             with self.loop.block("else"):
                 weights = self._weigh(edge=False)
+            self.masked = True
             self._judge()
             for index, output in enumerate(self.sweep.outputs):
                 (self._contract if self._is_packed(output) else self.reduce)(index, *weights[index])
@@ -58,18 +60,18 @@ class TensorWriter(Writer):
         return output.reduction in ("product", "gaps") and pack_key(output.points) in self.layouts
 
     def _locate_packs(self) -> None:
-        self.before.add(*[f"padded_{size} = ({size} + {ROW_MULTIPLE - 1}) & -{ROW_MULTIPLE}" for size in "nm"])
+        whole = ROW_MULTIPLE
+        self.before.add(*[f"padded_{size} = ({size} + {whole - 1}) // {whole} * {whole}" for size in "nm"])
         for key, name in self.names.items():
             self.extra += [f"{name}_{field}" for field in Packed._fields] + [f"{name}_width"] * (not self.resident)
             pitch = f"({self.layouts[key].pieces} * {self._padded_width(key)})"
             self.before.add(
                 f"{name}_x += (problem * padded_n + top) * {pitch}",
                 f"{name}_y += problem * padded_m * {pitch}",
-                f"{name}_y_norms += problem * padded_m",
                 f"{name}_restore += problem * {self.width(key.y)}",
             )
         if self.distances:
-            self.extra += ["lists", "capacity: tl.int64"]
+            self.extra += ["lists", "capacity"]
             self.before.add("lists += program * (capacity + 1)", "listed = tl.full((), 0, tl.int32)")
             with self.before.block("if first >= last"):
                 self.before.add("tl.store(lists, listed)", "return")
@@ -114,15 +116,28 @@ class TensorWriter(Writer):
                 self.loop.add(f"{total} += {part}")
         if key.argument == "dot":
             return total or part
-        return self.loop.let(f"tl.load({self.names[key]}_y_norms + left + steps)[None, :] - 2 * {total or part}")
+        norms = self._along_columns(f"{self.names[key]}_y_norms + problem * padded_m")
+        return self.loop.let(f"{norms} - 2 * {total or part}")
 
-    def _load_narrow_operands(self) -> None:
-        """Loads are prefetched only from outside the branches."""
+    def _prepare_factors(self) -> None:
+        """Outside the branches: only there are loads prefetched, and Triton 3.6 needs a use of each product there."""
         for factor in self.sweep.factors:
             if pack_key(factor) not in self.layouts:
                 self.narrow_argument(factor)
+            elif factor.argument == "dot":
+                self.profile_input(factor)
             if factor.y_offset is not None:
                 self.column(factor.y_offset, 0)
+
+    def column(self, slot: int, k: Any) -> str:
+        """From a padded transpose, whose loads are aligned and need no mask."""
+        if slot not in self.transposed:
+            self.transposed.append(slot)
+            self.extra.append(f"columns{slot}")
+        return self._along_columns(f"columns{slot} + (problem * {self.widths[slot]} + {k}) * padded_m")
+
+    def _along_columns(self, start: str) -> str:
+        return self.loop.let(f"tl.load({self.before.let(start)} + left + steps)[None, :]")
 
     def _unit(self, key: Factor) -> str:
         return " * " + self.before.let(f"tl.load({self.names[key]}_unit + problem)")
@@ -143,13 +158,13 @@ class TensorWriter(Writer):
 
     def _off_diagonal(self, key: Factor, tile: str, fill: str = "0.0") -> str:
         """A point's distance from itself is known, and must not be expanded."""
-        if not (self.on_diagonal and key.argument == "distance" and key.x == key.y):
+        if not (self.masked and key.argument == "distance" and key.x == key.y):
             return tile
         return self.loop.let(f"tl.where({self.pairs_where('==')}, {fill}, {tile})")
 
     def _weigh(self, edge: bool) -> list[tuple[str, str]]:
         """Sets the variables that leave the branch: the weights, and how near each row's nearest column is."""
-        self.on_diagonal = edge
+        self.masked = edge
         for key in self.distances:
             tile = self._off_diagonal(key, self.products[key], 'float("inf")')
             tile = f'tl.where(present[None, :], {tile}, float("inf"))' if edge else tile
@@ -177,7 +192,7 @@ class TensorWriter(Writer):
         close = " | ".join(f"({self.names[key]}_nearest < {self._limit(key)})" for key in self.distances)
         self.loop.add(
             "has_room = listed < capacity",
-            f"spoilt = tl.max((({close}) & inside).to(tl.int32), 0) > 0",
+            f"spoilt = tl.max(({close}).to(tl.int32), 0) > 0",
             "sound = has_room & ~spoilt",
             f"tl.store(lists + 1 + listed, left // {self.shape.columns}, has_room & spoilt)",
             "listed += 1 - sound.to(tl.int32)",
@@ -194,7 +209,7 @@ class TensorWriter(Writer):
         ]
         if min(radii) and self.sweep.outputs[0].reduction not in ("matrix", "new_matrix"):
             limit += f" - {min(radii)!r} / {self.stretch(self.scalar(key.metric) + self._unit(key))}"
-        return self.before.let(limit)
+        return self.before.let(f'tl.where(inside, {limit}, -float("inf"))')
 
     def _if_sound(self, value: str, otherwise: str) -> str:
         return f"tl.where(sound, {value}, {otherwise})" if self.distances else value

@@ -11,7 +11,7 @@ from torchkme._backends.triton.code import Code, jit
 from torchkme._backends.triton.shapes import NARROW, Shape
 from torchkme._backends.triton.sweeps import Output, Part, Sweep
 
-# The columns are cut into `splits` runs of `span`. With `private` = 1 each program adds to its own copy of a target.
+# The columns are cut into `splits` runs of `span` tiles. With `private` = 1 each program has its own targets.
 SIZES = ("n", "m", "batch", "splits", "span", "private", "coefficient")
 
 
@@ -47,7 +47,7 @@ class Writer:
         self.step = shape.step or shape.columns
         self.tile = (shape.rows, self.step) if self.column_axis else (self.step, shape.rows)
         self.extra: list[str] = []
-        self.masked = True  # whether loads along the columns may pass the end
+        self.masked = True  # whether the tile at hand may pass the last column or meet the diagonal
         self._sums: dict[tuple[int, ...], str] = {}
         self._locate()
 
@@ -74,8 +74,8 @@ class Writer:
             f"steps = tl.arange(0, {self.step})",
             "rows = top + lanes",
             "inside = rows < n",
-            "first = split * span",
-            "last = tl.minimum(first + span, m)",
+            f"first = split * span * {columns}",
+            f"last = tl.minimum(first + span * {columns}, m)",
             "scale = coefficient.to(tl.float64)",
         )
         if self.sweep.pairs in ("upper", "half"):
@@ -195,14 +195,17 @@ class Writer:
     def stretched(self, tile: str, multiple: str) -> str:
         return self.loop.let(f"{tile} * {self.stretch(multiple)}") if multiple else tile
 
+    def profile_input(self, factor: Factor) -> str:
+        rate = functions.leading_rate(profiles.decode(factor.profile))
+        return self.argument(factor, functions.times(self.scalar(factor.metric), rate))
+
     def _part(self, part: Part) -> tuple[float, str | None]:
         kind, factor = part[0], self.sweep.factors[part[1]]
         if kind == "argument":
             return 1.0, self.argument(factor, "")
         if kind in ("cos", "sin"):
             return 1.0, functions.wave(self.loop, kind, self.argument(factor, ""), self.variant.dtype)
-        profile = profiles.decode(factor.profile)
-        z = self.argument(factor, functions.times(self.scalar(factor.metric), functions.leading_rate(profile)))
+        profile, z = profiles.decode(factor.profile), self.profile_input(factor)
         if kind == "slope":
             return functions.evaluate(self.loop, profile.derivative(), z, self.variant.dtype)
         constant, tile = functions.evaluate(self.loop, profile, z, self.variant.dtype)
