@@ -87,12 +87,22 @@ def _agree(actual: Result, expected: Result, tolerance: float) -> bool:
 
 def _time(call: Callable[[], Result], repeats: int, device: torch.device) -> float:
     synchronize = torch.get_device_module(device).synchronize
+    _wait_for_idle_threads()
     synchronize()
     start = time.perf_counter()
     for _ in range(repeats):
         call()
     synchronize()
     return (time.perf_counter() - start) / repeats
+
+
+def _wait_for_idle_threads() -> None:
+    """A BLAS pool spins for a while after its last call, and would take a core from the next contender."""
+    for _ in range(50):
+        before = time.process_time()
+        time.sleep(0.01)
+        if time.process_time() - before < 0.002:
+            return
 
 
 def peak_and_time(call: Callable[[], Result], device: torch.device) -> tuple[int | None, float]:

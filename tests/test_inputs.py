@@ -185,6 +185,7 @@ def test_booleans_and_mixed_dtypes():
     ],
 )
 def test_delta_is_exact(backend, labels):
+    labels = labels.to(torch.get_default_device())
     rows = labels.reshape(len(labels), -1)
     assert torch.equal(Delta()(labels).to_dense().double(), oracle.delta(rows, rows))
 

@@ -127,8 +127,9 @@ def check_positive(value: float, name: str) -> float:
 def check_finite(**tensors: Tensor) -> None:
     """Refuses NaN and inf. This waits for the device, so losses do not call it."""
     for name, tensor in tensors.items():
-        bad = int((~torch.isfinite(tensor)).sum())
-        if bad:
+        if math.isfinite(tensor.detach().sum().abs()):  # one pass; only a sum that overflows needs the count
+            continue
+        if bad := int((~torch.isfinite(tensor)).sum()):
             raise ValueError(f"{name} holds {bad} NaN or infinite value(s). Drop or impute those rows.")
 
 

@@ -51,14 +51,14 @@ def keops_ridge(bandwidth: float, x: Tensor, y: Tensor, x_new: Tensor) -> Tensor
 
 
 def ridge_fit(n: int, d: int, device: torch.device) -> Contenders:
-    from sklearn.kernel_ridge import KernelRidge
-
     (x, y, x_new), bandwidth = regression(n, d, device), d**0.5
     model = kme.nn.KernelRidge(Gaussian(bandwidth), ridge=RIDGE, center=False).to(device)
     contenders = {OURS: lambda: model.fit(x, y)(x_new)}
     if n <= DENSE_ROWS:
         contenders["Cholesky"] = lambda: dense_ridge(dense.gaussian(bandwidth), x, y, x_new)[:, 0]
     if n <= DENSE_ROWS and x.is_cpu:
+        from sklearn.kernel_ridge import KernelRidge
+
         theirs = KernelRidge(alpha=n * RIDGE, kernel="rbf", gamma=0.5 / d)
         contenders["scikit-learn"] = lambda: torch.from_numpy(theirs.fit(x, y).predict(x_new))
     if n > DENSE_ROWS and x.is_cuda:

@@ -5,12 +5,13 @@ the term's pairs. The total is then stationary in the offsets, so its gradient m
 Only second derivatives have to follow them.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from functools import lru_cache
 
 from torch import Tensor
 
 from torchkme._backends.profiles import ZERO
-from torchkme._backends.terms import Factor, Pairs, Term, Terms
+from torchkme._backends.terms import Factor, Pairs, Plan, Term, Terms, encode, plan_of
 
 
 def offset_factor(offsets: Tensor) -> Factor:
@@ -38,25 +39,21 @@ def centring_offsets(row_sums: Tensor, pairs: Pairs) -> Tensor:
     """The (n, 1) offsets a for which ``F_ij - a_i - a_j`` has zero row sums; linear in the row sums of F."""
     n = row_sums.shape[-2]
     if pairs == "all":
-        return (row_sums - row_sums.mean(-2, keepdim=True) / 2) / n
+        return row_sums.sub(row_sums.mean(-2, keepdim=True), alpha=0.5) / n
     return (row_sums - row_sums.sum(-2, keepdim=True) / (2 * (n - 1))) / (n - 2)
 
 
-def with_offsets(
-    terms: Sequence[Term], operands: Sequence[Tensor], row_sums: Callable[[Term], Tensor]
-) -> tuple[Terms, list[Tensor], dict[Term, int]]:
-    """Makes centring explicit. Also returns, for each centred factor as a term, the slot of its offsets."""
-    extended, explicit = list(operands), []
+@lru_cache(maxsize=1024)
+def with_offsets(plan: Plan, first_free: int) -> tuple[Plan, list[Term]]:
+    """The plan with explicit offsets in the slots from ``first_free`` on, and the term that each of those centres."""
     slots: dict[Term, int] = {}
-    for term in terms:
+    explicit = []
+    for term in plan.terms:
         if term.centred:
             factors = []
             for factor in term.factors:
-                alone = Term((factor,), pairs=term.pairs)
-                if alone not in slots:
-                    slots[alone] = len(extended)
-                    extended.append(centring_offsets(row_sums(alone), term.pairs))
-                factors.append(factor._replace(x_offset=slots[alone], y_offset=slots[alone]))
+                slot = slots.setdefault(Term((factor,), pairs=term.pairs), first_free + len(slots))
+                factors.append(factor._replace(x_offset=slot, y_offset=slot))
             term = term._replace(factors=tuple(factors), centred=False)
         explicit.append(term)
-    return tuple(explicit), extended, slots
+    return plan_of(encode(explicit)), list(slots)

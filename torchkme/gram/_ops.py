@@ -8,7 +8,7 @@ from torch import Tensor
 from torchkme._autograd import Operator
 from torchkme._backends import backend_for
 from torchkme._backends.terms import encode, plan_of
-from torchkme.gram._centring import with_offsets
+from torchkme.gram._centring import centring_offsets, with_offsets
 
 library = torch.library.Library("torchkme", "DEF")
 
@@ -49,8 +49,8 @@ def run_form(
     flat = _one_batch_axis(batch, operands)
     if plan.has_centring:
         ones = flat[0].new_ones((*plan.batch_shape(flat), plan.matrix_shape(flat)[1], 1), dtype=dtype)
-        terms, flat, _ = with_offsets(plan.terms, flat, lambda term: _product(encode([term]), backend, ones, flat))
-        plan = plan_of(encode(terms))
+        plan, parts = with_offsets(plan, len(flat))
+        flat = [*flat, *[centring_offsets(_product(encode([part]), backend, ones, flat), part.pairs) for part in parts]]
     results = backend_for(plan, backend, flat[0].device).form(plan, flat, wanted, dtype)
     # Only rounding makes it negative, so the derivatives stay as they are. A formula may be truly indefinite.
     if nonnegative and not plan.has_formula:

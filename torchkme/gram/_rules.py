@@ -63,15 +63,14 @@ def _hessian_product(
     plan = plan_of(spec)
     points = operands[plan.terms[0].factors[0].y]
     ones = points.new_ones((*points.shape[:-1], 1), dtype=plan.dtype(operands))
-    terms, extended, offsets = with_offsets(
-        plan.terms, operands, lambda term: product(encode([term]), backend, ones, *operands)
-    )
-    moving = dict(tangents)
-    for term, slot in offsets.items():
-        derivative, needed = differentiate([term], operands, tangents)
+    explicit, parts = with_offsets(plan, len(operands))
+    extended, moving = list(operands), dict(tangents)
+    for part in parts:
+        derivative, needed = differentiate([part], operands, tangents)
         if derivative:
-            moving[slot] = centring_offsets(product(encode(derivative), backend, ones, *needed), term.pairs)
-    derivative, needed = differentiate(terms, extended, moving)
+            moving[len(extended)] = centring_offsets(product(encode(derivative), backend, ones, *needed), part.pairs)
+        extended.append(centring_offsets(product(encode([part]), backend, ones, *operands), part.pairs))
+    derivative, needed = differentiate(explicit.terms, extended, moving)
     return _gradients(derivative, backend, wanted, needed)
 
 

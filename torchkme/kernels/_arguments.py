@@ -1,11 +1,10 @@
 """How functions and modules take the kernels that they are given."""
 
-import copy
 from typing import TypeVar
 
 from torch import Tensor, nn
 
-from torchkme.kernels._base import Kernel
+from torchkme.kernels._base import Kernel, copied
 from torchkme.kernels._radial import Gaussian
 
 _Module = TypeVar("_Module", bound=nn.Module)
@@ -45,5 +44,4 @@ def resolved(kernel: Kernel, sample: Tensor) -> Kernel:
 
 def frozen(module: _Module) -> _Module:
     """A copy that later training of the original leaves as it is."""
-    derived = {id(buffer): buffer.detach().clone() for buffer in module.buffers()}  # deepcopy refuses non-leaves
-    return copy.deepcopy(module, derived).requires_grad_(False).eval()
+    return copied(module, lambda buffer: buffer.detach().clone()).requires_grad_(False).eval()

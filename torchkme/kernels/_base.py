@@ -2,7 +2,8 @@
 
 import copy
 import math
-from collections.abc import Callable
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
 from typing import TypeAlias, TypeVar
 
 import numpy as np
@@ -13,6 +14,8 @@ from torchkme._inputs import ArrayLike, as_comparable, as_floating, as_sample, a
 from torchkme.gram import LazyGram, Terms, multiplied, scaled
 
 Blocks: TypeAlias = Callable[[int, int], Terms]
+_TABLES = (OrderedDict, dict, set)
+_Module = TypeVar("_Module", bound=nn.Module)
 _Self = TypeVar("_Self", bound="Kernel")
 
 
@@ -69,8 +72,7 @@ class Kernel(nn.Module):
         pooled = [as_sample(sample, f"samples[{i}]") for i, sample in enumerate(samples)]
         for i in (*range(1, len(pooled)), *range(1, len(pooled))):  # twice, so that all reach one dtype
             pooled[0], pooled[i] = as_comparable(pooled[0], pooled[i], ("samples[0]", f"samples[{i}]"))
-        shared = [*self.parameters(), *[buffer for buffer in self.buffers() if buffer.requires_grad]]
-        resolved = copy.deepcopy(self, {id(tensor): tensor for tensor in shared})
+        resolved = copied(self, lambda buffer: buffer if buffer.requires_grad else buffer.clone(), self.parameters())
         resolved._fix_medians(*pooled)
         return resolved
 
@@ -91,6 +93,16 @@ class Kernel(nn.Module):
         return Product(self, other) if isinstance(other, Kernel) else Multiple(self, other)
 
     __rmul__ = __mul__
+
+
+def copied(module: _Module, copy_buffer: Callable[[Tensor], Tensor], shared: Iterable[Tensor] = ()) -> _Module:
+    """A deep copy. Buffers need their own rule, as ``deepcopy`` refuses those that are part of a graph."""
+    copies: dict[int, object] = {id(tensor): tensor for tensor in shared}
+    for part in module.modules():
+        copies |= {id(buffer): copy_buffer(buffer) for buffer in part._buffers.values() if buffer is not None}
+        # Torch's dozen empty hook tables are most of the time that deepcopy takes.
+        copies |= {id(table): type(table)() for table in vars(part).values() if type(table) in _TABLES and not table}
+    return copy.deepcopy(module, copies)
 
 
 def register_positive(module: nn.Module, attribute: str, value: ArrayLike | float, name: str) -> None:
