@@ -19,6 +19,10 @@ def duration(seconds: float) -> str:
     return f"{seconds:.3g} s" if seconds >= 0.9995 else f"{seconds * 1e3:.3g} ms"
 
 
+def multiple(ratio: float) -> str:
+    return f"{ratio:.2f}" if ratio < 3 else f"{ratio:.1f}"
+
+
 def row(report: Report) -> str:
     case, ratio = report.case, report.ratio
     ours = duration(report.median(OURS))
@@ -33,7 +37,7 @@ def row(report: Report) -> str:
         case.name,
         ours,
         "".join(peers[:1]),
-        "{:.1f}x ({:.1f} to {:.1f})".format(ratio, *report.spread()) if ratio else "",
+        "{}x ({} to {})".format(*map(multiple, (ratio, *report.spread()))) if ratio else "",
         f"{case.target:g}x" + ", missed" * (ratio < case.target) if case.target and ratio else "",
         " / ".join("?" if peak is None else f"{peak / 2**20:.0f}" for peak in peaks),
         ", ".join(peers[1:]),

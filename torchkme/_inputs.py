@@ -96,6 +96,10 @@ def widest_dtype(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "mps" else torch.float64
 
 
+def to_widest(tensor: Tensor) -> Tensor:
+    return tensor.to(widest_dtype(tensor.device))
+
+
 def on_device(parameter: Tensor, device: torch.device) -> Tensor:
     """A kernel parameter beside its data. Scalars travel as launch arguments, which needs no sync."""
     if parameter.device == device:

@@ -75,6 +75,7 @@ def cases(device: torch.device) -> Iterator[Case]:
     for n, d, peers, settings, target in [
         (5000, 1, (*exact, "Nystroem", "Nystroem PCR"), {}, 3),
         (5000, 2, (*exact, "Nystroem PCR"), {"rank": RANK}, 3),
+        (5000, 2, ("Nystroem PCR",), {"solver": Nystrom(100)}, 3),
         (5000, 8, exact, {"rank": RANK}, 3),
         (200, 1, exact, {"rank": RANK}, None),
         (200_000, 2, ("Nystroem PCR",), {"solver": Nystrom(100)}, None),

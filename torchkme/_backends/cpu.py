@@ -20,6 +20,7 @@ try:
 except ImportError as error:
     raise ImportError("its C++ core was not built; reinstall torchkme with GCC or Clang present") from error
 
+_CPU = torch.device("cpu")
 INSTRUCTION_SETS: tuple[str, ...] = ("DEFAULT", "AVX2", "AVX512")
 
 
@@ -46,7 +47,7 @@ class CpuBackend(TiledBackend):
         if program is None:
             return super().form(plan, operands, wanted, dtype)
         batch = plan.batch_shape(operands)
-        results = [operands[0].new_empty(batch, dtype=dtype)]
+        results = [torch.empty(batch or (), dtype=dtype, device=_CPU)]
         for slot in wanted:
             results.append(torch.empty_like(operands[slot], dtype=dtype, memory_format=torch.contiguous_format))
         _call(self.core.form, program, batch, operands, results)

@@ -109,22 +109,30 @@ def pack(terms: Sequence[Term]) -> tuple[tuple[Any, ...], list[Tensor]]:
 
     One tensor gets one slot, which is how backends see symmetry. Written flat, as it is on every call's path.
     """
-    operands: list[Tensor] = []
-
-    def slot(tensor: Tensor) -> int:
-        for position, known in enumerate(operands):
-            if known is tensor:
-                return position
-        operands.append(tensor)
-        return len(operands) - 1
-
+    identify = _position_finder() if torch.compiler.is_compiling() else id  # Dynamo cannot take a tensor's id
+    found: dict[int, tuple[int, Tensor]] = {}
     rows = []
     for factors, gain, *settings in terms:
         packed = []
         for argument, profile, *tensors in factors:
-            packed.append((argument, profile, *[None if tensor is None else slot(tensor) for tensor in tensors]))
-        rows.append((tuple(packed), None if gain is None else slot(gain), *settings))
-    return tuple(rows), operands
+            slots = [t if t is None else found.setdefault(identify(t), (len(found), t))[0] for t in tensors]
+            packed.append((argument, profile, *slots))
+        gain = gain if gain is None else found.setdefault(identify(gain), (len(found), gain))[0]
+        rows.append((tuple(packed), gain, *settings))
+    return tuple(rows), [tensor for _, tensor in found.values()]
+
+
+def _position_finder() -> Callable[[Tensor], int]:
+    seen: list[Tensor] = []
+
+    def position_of(tensor: Tensor) -> int:
+        for position, known in enumerate(seen):
+            if known is tensor:
+                return position
+        seen.append(tensor)
+        return len(seen) - 1
+
+    return position_of
 
 
 def _unpack(rows: Sequence[Any]) -> Terms:

@@ -1,28 +1,28 @@
 """The weights before and after one step of selection."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from torchkme._inputs import widest_dtype
+from torchkme._inputs import to_widest
 from torchkme.embedding._values import Observable, scalars_at
 
 
 class Step(NamedTuple):
-    """All in the widest dtype, with the atoms last."""
+    """In the dtype of the given weights, with the atoms last."""
 
     before: Tensor
     after: Tensor
-    log_ratio: Tensor  # log(fitness / mean fitness); -inf where the fitness is 0
+    log_ratio: Callable[[], Tensor]  # log(fitness / mean fitness); -inf where the fitness is 0
 
 
 def probabilities(weights: Tensor) -> Tensor:
-    """The weights of a distribution, scaled to mass 1, in the widest dtype."""
-    weights = weights.to(widest_dtype(weights.device))
+    """The weights of a distribution, scaled to mass 1."""
     mass = weights.sum(-1, keepdim=True)
-    if not ((weights >= 0).all() & (mass > 0).all() & mass.isfinite().all()):
+    if not (weights.min().item() >= 0 and mass.min().item() > 0 and mass.max().item() < math.inf):
         raise ValueError(
             "weights must be finite, not negative and not all 0 here, got values from "
             f"{weights.min():.3g} to {weights.max():.3g}. Turn a signed embedding into a sample with herd() first."
@@ -33,14 +33,15 @@ def probabilities(weights: Tensor) -> Tensor:
 def selection_step(atoms: Tensor, weights: Tensor, fitness: Observable | None, log_fitness: Observable | None) -> Step:
     before = probabilities(weights)
     if fitness is not None and log_fitness is None:
-        values = scalars_at(atoms, fitness, "fitness").to(before.dtype)
-        if not (values.isfinite() & (values >= 0)).all():
+        values = to_widest(scalars_at(atoms, fitness, "fitness"))  # which may lie outside float32's range
+        if not (values.min().item() >= 0 and values.max().item() < math.inf):
             raise ValueError(
                 f"fitness must be finite and not negative, got values from {values.min():.3g} to {values.max():.3g}. "
                 "Pass scores of either sign, or ones whose exponential overflows, as log_fitness=."
             )
-        ratio = values / _mean(before, values)
-        return Step(before, before * ratio, ratio.masked_fill(ratio == 0, 1).log().masked_fill(ratio == 0, -torch.inf))
+        ratio = values / _checked_mean((before * values).sum(-1, keepdim=True))
+        after, extinct = (before * ratio).to(before.dtype), ratio == 0
+        return Step(before, after, lambda: ratio.masked_fill(extinct, 1).log().masked_fill(extinct, -torch.inf))
     if log_fitness is not None and fitness is None:
         return tilted(before, scalars_at(atoms, log_fitness, "log_fitness"), "log_fitness")
     raise TypeError("Give exactly one of fitness and log_fitness.")
@@ -48,19 +49,18 @@ def selection_step(atoms: Tensor, weights: Tensor, fitness: Observable | None, l
 
 def tilted(before: Tensor, log_fitness: Tensor, name: str) -> Step:
     """``softmax(log before + log_fitness)``, written so that weights of 0 keep their finite gradients."""
-    if not (log_fitness < torch.inf).all():
-        raise ValueError(f"{name} must not be NaN or +inf, got a largest value of {log_fitness.max()}.")
     largest = torch.finfo(before.dtype).max
-    log_fitness = log_fitness.to(before.dtype)
-    shifted = log_fitness - (log_fitness + before.log()).detach().amax(-1, keepdim=True).clamp_min(-largest)
+    top = (log_fitness.detach() + before.detach().log()).amax(-1, keepdim=True).clamp_min_(-largest)
+    if not top.max().item() < math.inf:
+        raise ValueError(f"{name} must not be NaN or +inf, got a largest value of {log_fitness.max()}.")
+    shifted = (log_fitness - top).to(before.dtype)
     # Only atoms of weight 0, or next to it, can reach the cap.
-    fitness = shifted.clamp_max(math.log(largest) - 1).exp()
-    mean = _mean(before, fitness)
-    return Step(before, before * fitness / mean, shifted - mean.log())
+    shares = before * shifted.clamp_max(math.log(largest) - 1).exp_()
+    mean = _checked_mean(shares.sum(-1, keepdim=True))
+    return Step(before, shares / mean, lambda: shifted - mean.log())
 
 
-def _mean(before: Tensor, fitness: Tensor) -> Tensor:
-    mean = (before * fitness).sum(-1, keepdim=True)
-    if not (mean > 0).all():
+def _checked_mean(mean: Tensor) -> Tensor:
+    if not mean.min().item() > 0:
         raise ValueError("The fitness is 0 on every atom that has weight, so none survives. Try log_fitness=.")
     return mean

@@ -10,7 +10,7 @@ from typing import Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from torchkme._inputs import ArrayLike, check_finite, working_dtype
+from torchkme._inputs import ArrayLike, check_finite, to_widest, working_dtype
 from torchkme.embedding._embedding import Embedding, check_embedding
 from torchkme.embedding._fitness import Step, probabilities, selection_step, tilted
 from torchkme.embedding._values import Observable, as_tensor_like, scalars_at, values_at, weighted_sum
@@ -56,7 +56,8 @@ def replicator_flow(population: Embedding, growth_rate: Observable, time: ArrayL
         >>> replicator_flow(Embedding(None, [0.0, 1.0]), lambda x: x, time=1.0).weights
         tensor([0.2689, 0.7311])
     """
-    before, rates = _with_values(population, growth_rate, "growth_rate")
+    before = probabilities(check_embedding(population, "population").weights)
+    rates = scalars_at(population.atoms, growth_rate, "growth_rate")
     after = tilted(before, as_tensor_like(time, before)[..., None] * rates, "time * growth_rate").after
     return _reweighted(population, after)
 
@@ -89,12 +90,15 @@ def price(
     """
     before, after, _ = _step(population, fitness, log_fitness)
     parents = values_at(population.atoms, trait, "trait")
-    children = parents if offspring is None else values_at(population.atoms, offspring, "offspring")
+    dtype = working_dtype(population.weights, parents)
+    selection = weighted_sum(after - before, parents).to(dtype)
+    if offspring is None:
+        return Price(selection, torch.zeros_like(selection))
+    children = values_at(population.atoms, offspring, "offspring")
     if children.numel() != parents.numel():
         raise ValueError(f"offspring must have the trait's shape {tuple(parents.shape)}, got {tuple(children.shape)}.")
-    dtype = working_dtype(population.weights, parents)
     gaps = children.reshape(parents.shape).to(after.dtype) - parents.to(after.dtype)
-    return Price(weighted_sum(after - before, parents).to(dtype), weighted_sum(after, gaps).to(dtype))
+    return Price(selection, weighted_sum(after, gaps).to(dtype))
 
 
 def price_operator(
@@ -119,7 +123,8 @@ def selection_kl(
     population: Embedding, fitness: Observable | None = None, *, log_fitness: Observable | None = None
 ) -> SelectionKL:
     """How far :meth:`Embedding.select` moves the population, both ways. It takes that method's arguments."""
-    before, after, log_ratio = _step(population, fitness, log_fitness)
+    before, after, log_ratio_of = _step(population, fitness, log_fitness)
+    log_ratio = log_ratio_of()
     extinct = log_ratio == -torch.inf
     log_ratio = log_ratio.masked_fill(extinct, 0)
     forward = (after * log_ratio).sum(-1)
@@ -158,11 +163,13 @@ def natural_gradient(population: Embedding, objective: Observable, statistics: O
 
 
 def _step(population: Embedding, fitness: Observable | None, log_fitness: Observable | None) -> Step:
-    return selection_step(check_embedding(population, "population").atoms, population.weights, fitness, log_fitness)
+    return selection_step(
+        check_embedding(population, "population").atoms, to_widest(population.weights), fitness, log_fitness
+    )
 
 
 def _with_values(population: Embedding, function: Observable, name: str) -> tuple[Tensor, Tensor]:
-    before = probabilities(check_embedding(population, "population").weights)
+    before = probabilities(to_widest(check_embedding(population, "population").weights))
     return before, scalars_at(population.atoms, function, name).to(before.dtype)
 
 

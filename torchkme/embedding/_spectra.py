@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchkme._inputs import ArrayLike, as_sample, check_finite, check_fits, working_dtype
+from torchkme._inputs import ArrayLike, as_sample, check_finite, check_fits, to_widest, working_dtype
 from torchkme._numerics import safe_sqrt
 from torchkme.embedding._eigenpairs import eigenpairs
 from torchkme.embedding._embedding import Embedding
@@ -21,7 +21,7 @@ from torchkme.kernels import Kernel
 _TOLERANCE = {torch.float32: 1e-4, torch.float64: 1e-10}  # on each residual, relative to its eigenvalue
 _FLOAT32_RANGE = 1e-3  # eigenvalues below this share of the largest need float64
 _ROUNDING = 256  # in units of eps times the trace; smaller eigenvalues are 0
-_DENSE_ROWS = 160
+_DENSE_ROWS = 256
 _ANCHORS = 256
 
 
@@ -108,7 +108,7 @@ def kernel_pca(kernel: Kernel | None, x: ArrayLike, rank: int) -> KernelPCA:
 def _weighted_eigenpairs(measure: Embedding, rank: int, centred: bool) -> tuple[Tensor, Tensor, Tensor]:
     """The eigenvalues, (n, rank) unit eigenvectors and (n, 1) roots of the weights, in the precision that they need."""
     check_finite(x=measure.atoms)
-    gram, roots = measure.kernel(measure.atoms), probabilities(measure.weights).sqrt()[:, None]
+    gram, roots = measure.kernel(measure.atoms), probabilities(to_widest(measure.weights)).sqrt()[:, None]
     problem = _Problem(gram, check_rank(rank, "rank", len(roots)), centred, measure.weights.dtype)
     values, vectors = eigenpairs(problem.find, problem.multiply, [roots, *gram.operands()])
     return values, vectors, roots.to(values.dtype)

@@ -10,6 +10,7 @@ and (Hessian) t is the gradient of the form of dP.
 """
 
 from collections.abc import Mapping, Sequence
+from itertools import compress
 from typing import Any
 
 import torch
@@ -161,16 +162,16 @@ class _Form(Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor | None, *second: Tensor | None) -> tuple[Tensor | None, ...]:
-        saved, needs = ctx.saved_tensors, ctx.needs_input_grad[4:]
-        operands, needed = saved[: ctx.count], [slot for slot in range(ctx.count) if needs[slot]]
+        saved = ctx.saved_tensors
+        operands, needed = saved[: ctx.count], tuple(compress(range(ctx.count), ctx.needs_input_grad[4:]))
         results: list[Any] = [None] * ctx.count
         if upstream is not None:
-            gradients = dict(zip(ctx.wanted, saved[ctx.count :], strict=True))
-            if not gradients.keys() >= set(needed):
-                gradients = _gradients(plan_of(ctx.spec).terms, ctx.backend, needed, operands)
-            for slot in needed:
-                own_axes = (None,) * (gradients[slot].ndim - upstream.ndim)
-                results[slot] = gradients[slot] * (upstream[(..., *own_axes)] if upstream.ndim else upstream)
+            gradients = saved[ctx.count :]
+            if needed != ctx.wanted:
+                gradients = _gradients(plan_of(ctx.spec).terms, ctx.backend, needed, operands).values()
+            for slot, gradient in zip(needed, gradients, strict=True):
+                by_problem = upstream[(..., *[None] * (gradient.ndim - upstream.ndim))] if upstream.ndim else upstream
+                results[slot] = gradient * by_problem
         if any(tangent is not None for tangent in second):
             tangents = {ctx.wanted[index]: tangent for index, tangent in _by_slot(second).items()}
             for slot, part in _hessian_product(ctx.spec, ctx.backend, needed, operands, tangents).items():
@@ -193,8 +194,9 @@ class _Form(Function):
     ) -> tuple[tuple[Tensor, ...], int]:
         batched = batch_first(info, axes[4:], operands)
         # A batched tensor hides that it requires grad, which shows only now.
-        more = _Slots([*wanted, *[slot for slot in tracked(batched) if slot not in wanted]])
-        return _Form.call(spec, backend, more, nonnegative, *batched)[: 1 + len(wanted)], 0
+        more = _Slots(sorted({*wanted, *tracked(batched)}))
+        value, *gradients = _Form.call(spec, backend, more, nonnegative, *batched)
+        return (value, *[gradients[more.index(slot)] for slot in wanted]), 0
 
 
 # Exported graphs call the operators directly, and get the same rules.

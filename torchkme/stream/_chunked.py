@@ -9,7 +9,7 @@ from tqdm.auto import tqdm
 
 from torchkme._distributed import LOCAL, reducer_for
 from torchkme._inputs import ArrayLike, check_count, widest_dtype
-from torchkme.gram import LazyGram
+from torchkme.gram import LazyGram, value_and_gradients, weighted
 from torchkme.gram._centring import centring_offsets
 from torchkme.kernels import Kernel
 from torchkme.kernels._arguments import frozen, kernel_or_default
@@ -107,9 +107,12 @@ def chunked_hsic(
         row_sums = sweep.zeros((2, n))
         for i, j, pair in grams():
             for sums, gram in zip(row_sums, pair, strict=True):
-                sums[i] += (gram.off_diagonal() if unbiased and i == j else gram).sum(1)
-                if i != j:
-                    sums[j] += gram.sum(0)
+                if i == j:
+                    sums[i] += (gram.off_diagonal() if unbiased else gram).sum(1)
+                else:
+                    along_rows, along_columns = _both_sums(gram)
+                    sums[i] += along_rows
+                    sums[j] += along_columns
         offsets = centring_offsets(sweep.summed(row_sums)[..., None], "distinct" if unbiased else "all")
         total = sweep.zeros(())
         for i, j, pair in grams():
@@ -174,6 +177,12 @@ class _Sweep:
                 yield i, j, rows, rows if same and i == j else columns
                 self.counter.update(_entries(i, j, same))
             self.counter.update(sum(_entries(i, j, same) for j in wanted) - sum(_entries(i, j, same) for j in ours))
+
+
+def _both_sums(gram: LazyGram) -> list[Tensor]:
+    """The row and column sums from one sweep, as the gradients of ``u' K v`` at ones."""
+    ones = [torch.ones(size, 1, dtype=gram.dtype, device=gram.device) for size in gram.shape]
+    return [sums[:, 0] for sums in value_and_gradients(weighted(gram.terms, *ones), ones)[1:]]
 
 
 def _entries(rows: slice, columns: slice, same: bool) -> int:
