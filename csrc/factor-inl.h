@@ -125,7 +125,7 @@ class FactorBlock {
     general_ = per_feature_ || factor_.argument == Argument::kCross;
     metric_ = scratch.take<T>(width_);
     for (std::int64_t k = 0; k < width_; ++k)
-      metric_[k] = given ? given->row<const T>(block_.batch)[per_feature_ ? k : 0] : 1;
+      metric_[k] = given ? T(given->row<const double>(block_.batch)[per_feature_ ? k : 0]) : 1;
     stretch_ = general_ || !given ? 1 : metric_[0];
   }
 

@@ -92,7 +92,7 @@ PYBIND11_MODULE(_simd, module) {
       .def(py::init<Family, double, double, Numbers, Numbers, MaternForm, MaternForm>());
   py::class_<Factor>(module, "Factor").def(py::init<Argument, Profile, int, int, int, int, int, int, int>());
   py::class_<Term>(module, "Term").def(py::init<std::vector<Factor>, int, double, Pairs, int, bool>());
-  py::class_<Program>(module, "Program").def(py::init<std::vector<Term>, std::vector<int>>());
+  py::class_<Program>(module, "Program").def(py::init<std::vector<Term>, std::vector<int>, std::vector<int>>());
 
   const py::call_guard<py::gil_scoped_release> without_gil;
   py::class_<Core>(module, "Core")

@@ -46,6 +46,7 @@ struct Term {
 struct Program {
   std::vector<Term> terms;
   std::vector<int> wanted;  // the slots whose gradients a form returns
+  std::vector<int> points;  // the slots in the call's dtype; metrics and gains are float64
 };
 
 // A batch of row-major matrices.

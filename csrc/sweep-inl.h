@@ -52,7 +52,7 @@ class BlockSweep {
   void prepare(const Call& call, const Outputs& outputs, Scratch& scratch) {
     const Term& term = *block.term;
     scale_ = term.coefficient / (term.mean == kAbsent ? 1 : double(block.x.points) * (block.y.points - term.mean));
-    gain_ = term.gain == kAbsent ? 1 : *call.operands[term.gain].row<const T>(block.batch);
+    gain_ = term.gain == kAbsent ? 1 : *call.operands[term.gain].row<const double>(block.batch);
     sum_ = 0;
     product_ = scratch.take<T>(kTileSize);
     transposed_ = scratch.take<T>(kTileSize);
@@ -160,7 +160,8 @@ bool all_finite(const T* values, std::int64_t count) {
 // A profile may map an infinite point to 0; the form must show it all the same.
 template <class T>
 void flag_bad_points(const Call& call, Totals& value) {
-  for (const Array& operand : call.operands) {
+  for (const int slot : call.program.points) {
+    const Array& operand = call.operands[slot];
     for (std::int64_t batch = 0; batch < call.batch; ++batch) {
       if (!all_finite(operand.row<const T>(batch), operand.rows * operand.width)) value.add(batch, 0, std::nan(""));
     }

@@ -75,7 +75,7 @@ def test_symmetric_product(backend, columns):
     check_product("gaussian", x, None, bandwidth, columns)
 
 
-@pytest.mark.parametrize("d", [2, 12])
+@pytest.mark.parametrize("d", [2, 13])
 def test_several_blocks(backend, d):
     x, y, bandwidth = make(1030, 600, d, torch.float32)
     check_product("gaussian", x, None, bandwidth)

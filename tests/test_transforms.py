@@ -99,11 +99,11 @@ def test_transform(name, transform):
 
 
 def test_vmap_is_one_launch(monkeypatch):
-    engine, calls = get_backend("auto", CPU), []
+    loss, engine, calls = pair("mmd")[0], get_backend("auto", CPU), []
     form = engine.form
     monkeypatch.setattr(engine, "form", lambda *args: calls.append(args) or form(*args))
     x, y = samples(256, 8)
-    func.vmap(pair("mmd")[0])(x, y).sum().backward()
+    func.vmap(loss)(x, y).sum().backward()
     assert len(calls) == 1
     assert x.grad.any()
 

@@ -37,9 +37,10 @@ class CpuBackend(TiledBackend):
     def product(self, plan: Plan, operands: Sequence[Tensor], vectors: Tensor, dtype: torch.dtype) -> Tensor:
         if plan.has_formula:
             return super().product(plan, operands, vectors, dtype)
-        n, _ = plan.matrix_shape(operands)
-        result = vectors.new_empty((*vectors.shape[:-2], n, vectors.shape[-1]), dtype=dtype)
-        _call(self.core.product, _compile(plan), vectors.shape[:-2], [*operands, vectors], [result])
+        batch, (n, _) = vectors.shape[:-2], plan.matrix_shape(operands)
+        result = torch.empty((*batch, n, vectors.shape[-1]), dtype=dtype, device=_CPU)
+        inputs = [*_prepared(plan, operands, dtype, batch), _contiguous(vectors, dtype, batch)]
+        _call(self.core.product, _compile(plan), batch, inputs, [result])
         return result
 
     def form(self, plan: Plan, operands: Sequence[Tensor], wanted: Sequence[int], dtype: torch.dtype) -> list[Tensor]:
@@ -50,16 +51,15 @@ class CpuBackend(TiledBackend):
         results = [torch.empty(batch or (), dtype=dtype, device=_CPU)]
         for slot in wanted:
             results.append(torch.empty_like(operands[slot], dtype=dtype, memory_format=torch.contiguous_format))
-        _call(self.core.form, program, batch, operands, results)
+        _call(self.core.form, program, batch, _prepared(plan, operands, dtype, batch), results)
         return results
 
     def dense(self, plan: Plan, operands: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
-        program = _compile(plan, transpose=True)
-        if program is None:
+        if plan.has_formula:
             return super().dense(plan, operands, dtype)
         batch = plan.batch_shape(operands)
-        result = operands[0].new_empty((*batch, *plan.matrix_shape(operands)), dtype=dtype)
-        _call(self.core.dense, program, batch, operands, [result])
+        result = torch.empty((*batch, *plan.matrix_shape(operands)), dtype=dtype, device=_CPU)
+        _call(self.core.dense, _compile(plan, transpose=True), batch, _prepared(plan, operands, dtype, batch), [result])
         return result
 
     def positive_median(self, values: Tensor) -> Tensor:
@@ -89,21 +89,26 @@ def load(device: torch.device) -> CpuBackend:
     return CpuBackend(capability if capability in INSTRUCTION_SETS else "DEFAULT")
 
 
-def _call(reduction: Any, program: Any, batch: torch.Size, inputs: Sequence[Tensor], results: list[Tensor]) -> None:
-    dtype = results[0].dtype
-    # The converted tensors outlive the call.
-    if batch:
-        inputs = [_contiguous_batch(tensor, dtype) for tensor in inputs]
-    else:
-        inputs = [(tensor if tensor.dtype is dtype else tensor.to(dtype=dtype)).contiguous() for tensor in inputs]
+def _call(reduction: Any, program: Any, batch: torch.Size, inputs: list[Tensor], results: list[Tensor]) -> None:
     strides = [tensor.stride(0) for tensor in inputs] if batch else ()
-    reduction(program, _describe(inputs), _describe(results), strides, dtype is torch.float64, torch.get_num_threads())
+    is_double = results[0].dtype is torch.float64
+    reduction(program, _describe(inputs), _describe(results), strides, is_double, torch.get_num_threads())
 
 
-def _contiguous_batch(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    if tensor.stride(0) == 0:  # shared by the batch: keep one copy
+def _prepared(plan: Plan, operands: Sequence[Tensor], dtype: torch.dtype, batch: torch.Size) -> list[Tensor]:
+    """The operands as the core reads them: points in ``dtype``, metrics and gains in float64."""
+    prepared = list(operands)
+    for slot in plan.data_slots:
+        prepared[slot] = _contiguous(operands[slot], dtype, batch)
+    for slot in plan.parameter_slots:
+        prepared[slot] = _contiguous(operands[slot], torch.float64, batch)
+    return prepared
+
+
+def _contiguous(tensor: Tensor, dtype: torch.dtype, batch: torch.Size) -> Tensor:
+    if batch and tensor.stride(0) == 0:  # shared by the batch: keep one copy
         return tensor[:1].to(dtype).contiguous().expand(tensor.shape)
-    return tensor.to(dtype).contiguous()
+    return (tensor if tensor.dtype is dtype else tensor.to(dtype)).contiguous()
 
 
 def _describe(tensors: Sequence[Tensor]) -> list[tuple[int, torch.Size]]:
@@ -123,7 +128,7 @@ def _compile(plan: Plan, wanted: tuple[int, ...] = (), transpose: bool = False) 
         terms.append(
             _compile_term(term.transposed() if transpose or (sides == [False, True] and not matrices) else term)
         )
-    return _simd.Program(terms, wanted)
+    return _simd.Program(terms, wanted, plan.data_slots)
 
 
 def _compile_term(term: Term) -> Any:

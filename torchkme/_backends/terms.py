@@ -172,6 +172,7 @@ class Plan:
         self.has_centring = any(term.centred for term in terms)
         sides = {getattr(factor, role) for factor in factors for role in X_SIDE + Y_SIDE}
         self.data_slots = sorted(sides - {None})  # all but metrics and gains
+        self.parameter_slots = ({factor.metric for factor in factors} | {term.gain for term in terms}) - {None}
 
     def batch_shape(self, operands: Sequence[Tensor]) -> torch.Size:
         return operands[self.terms[0].factors[0].x].shape[:-2]

@@ -16,11 +16,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchkme._autograd import Function, batch_first, saved_primals, tracked
+from torchkme._autograd import Function, batch_first, is_plain, is_transformed, saved_primals, tracked
 from torchkme._backends.profiles import IDENTITY
 from torchkme._backends.terms import Factor, Term, encode, plan_of
 from torchkme.gram._centring import centring_offsets, with_offsets
-from torchkme.gram._ops import dense_op, form_op, library, product_op
+from torchkme.gram._ops import dense_op, form_op, library, product_op, run_form
 from torchkme.gram._tangents import differentiate
 
 
@@ -36,7 +36,11 @@ def dense(spec: str, backend: str, *operands: Tensor) -> Tensor:
 
 def form(spec: str, backend: str, nonnegative: bool, *operands: Tensor) -> Tensor:
     """The gradients that autograd will ask for are computed now, in the same sweep."""
-    value: Tensor = _Form.on(operands, spec, backend, _Slots(tracked(operands)), nonnegative)[0]
+    wanted = _Slots(tracked(operands))
+    if wanted and not is_transformed() and is_plain(operands):
+        value: Tensor = _EagerForm.call((spec, backend, wanted, nonnegative), *operands)
+    else:
+        value = _Form.on(operands, spec, backend, wanted, nonnegative)[0]
     return value
 
 
@@ -47,6 +51,11 @@ class _Slots(tuple[int, ...]):
 def _by_slot(values: Sequence[Any]) -> dict[int, Any]:
     """The entries that are present: tangents that are not None, flags that are true."""
     return {slot: value for slot, value in enumerate(values) if value is not None and value is not False}
+
+
+def _by_problem(gradient: Tensor, upstream: Tensor) -> Tensor:
+    """Each problem's gradient times its own upstream number."""
+    return gradient * (upstream[(..., *[None] * (gradient.ndim - upstream.ndim))] if upstream.ndim else upstream)
 
 
 def _gradients(
@@ -170,8 +179,7 @@ class _Form(Function):
             if needed != ctx.wanted:
                 gradients = _gradients(plan_of(ctx.spec).terms, ctx.backend, needed, operands).values()
             for slot, gradient in zip(needed, gradients, strict=True):
-                by_problem = upstream[(..., *[None] * (gradient.ndim - upstream.ndim))] if upstream.ndim else upstream
-                results[slot] = gradient * by_problem
+                results[slot] = _by_problem(gradient, upstream)
         if any(tangent is not None for tangent in second):
             tangents = {ctx.wanted[index]: tangent for index, tangent in _by_slot(second).items()}
             for slot, part in _hessian_product(ctx.spec, ctx.backend, needed, operands, tangents).items():
@@ -197,6 +205,37 @@ class _Form(Function):
         more = _Slots(sorted({*wanted, *tracked(batched)}))
         value, *gradients = _Form.call(spec, backend, more, nonnegative, *batched)
         return (value, *[gradients[more.index(slot)] for slot in wanted]), 0
+
+
+class _EagerForm(Function):
+    """The form in a plain training step. Its one output and short backward pass save an eighth of a small loss."""
+
+    @staticmethod
+    def forward(ctx: Any, settings: tuple[str, str, _Slots, bool], *operands: Tensor) -> Tensor:
+        value, *gradients = run_form(*settings, operands)
+        ctx.settings, ctx.count = settings, len(operands)
+        ctx.save_for_backward(*operands, *gradients)
+        return value
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        saved, (spec, backend, wanted, _) = ctx.saved_tensors, ctx.settings
+        gradients = saved[ctx.count :]
+        if torch.is_grad_enabled():
+            _, *gradients = _KnownForm.call(spec, backend, wanted, gradients, *saved[: ctx.count])
+        results: list[Tensor | None] = [None] * (1 + ctx.count)
+        for slot, gradient in zip(wanted, gradients, strict=True):
+            results[1 + slot] = _by_problem(gradient, upstream)
+        return tuple(results)
+
+
+class _KnownForm(_Form):
+    """Makes gradients that are already known differentiable, without another sweep. Its value is a placeholder."""
+
+    @staticmethod
+    def forward(spec: str, backend: str, wanted: _Slots, gradients: Any, *operands: Tensor) -> tuple[Tensor, ...]:
+        value = gradients[0].new_zeros(plan_of(spec).batch_shape(operands))
+        return value, *[gradient.detach() for gradient in gradients]
 
 
 # Exported graphs call the operators directly, and get the same rules.
