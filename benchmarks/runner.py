@@ -15,6 +15,7 @@ from torch import Tensor
 
 OURS = "torchkme"
 SAMPLE_SECONDS = 0.03  # quick calls are repeated for this long in each sample
+WARM_SECONDS = 0.2  # calls up to this long get an untimed run before each sample, which wakes their threads
 FEWEST_ROUNDS, MOST_ROUNDS = 2, 15
 HOPELESS = 3  # a peer this many times slower than the fastest peer is not timed again
 
@@ -66,9 +67,10 @@ def measure(case: Case, device: torch.device, budget_seconds: float) -> Report:
     for name, call in contenders.items():
         if not _agree(call(), expected, case.tolerance):  # also the warm-up
             report.disagreeing.append(name)
+        _wait_for_idle_threads()
         report.peak_bytes[name], seconds = peak_and_time(call, device)
         repeats[name] = int(SAMPLE_SECONDS / seconds) + 1
-        report.seconds[name] = [seconds if repeats[name] == 1 else _time(call, repeats[name], device)]
+        report.seconds[name] = [seconds if seconds > WARM_SECONDS else _sample(call, repeats[name], True, device)]
     limit = HOPELESS * report.median(report.peers[0]) if report.peers else 0
     timed = [name for name in contenders if name == OURS or report.median(name) <= limit]
     deadline = time.perf_counter() + budget_seconds
@@ -76,7 +78,8 @@ def measure(case: Case, device: torch.device, budget_seconds: float) -> Report:
         if done >= FEWEST_ROUNDS and time.perf_counter() > deadline:
             break
         for name in timed:
-            report.seconds[name].append(_time(contenders[name], repeats[name], device))
+            warm = report.median(name) <= WARM_SECONDS
+            report.seconds[name].append(_sample(contenders[name], repeats[name], warm, device))
     return report
 
 
@@ -85,9 +88,15 @@ def _agree(actual: Result, expected: Result, tolerance: float) -> bool:
     return all((a - b.to(a.device)).norm() <= tolerance * b.norm().item() for a, b in pairs)
 
 
+def _sample(call: Callable[[], Result], repeats: int, warm: bool, device: torch.device) -> float:
+    _wait_for_idle_threads()
+    if warm:
+        _time(call, repeats, device)
+    return _time(call, repeats, device)
+
+
 def _time(call: Callable[[], Result], repeats: int, device: torch.device) -> float:
     synchronize = torch.get_device_module(device).synchronize
-    _wait_for_idle_threads()
     synchronize()
     start = time.perf_counter()
     for _ in range(repeats):
