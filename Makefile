@@ -10,7 +10,7 @@ demo: .venv/with-demo
 	$(BIN)/python examples/demo.py --output demo.png
 
 test: .venv/with-dev
-	OMP_NUM_THREADS=2 OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 --dist worksteal
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal
 
 lint: .venv/with-dev
 	$(BIN)/ruff check .

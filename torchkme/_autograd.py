@@ -19,7 +19,12 @@ class Function(torch.autograd.Function):
         """``apply`` without its binding of default arguments, which costs as much as a small MMD."""
         if torch._C._are_functorch_transforms_active():
             return cls.apply(*args)
-        return super(torch.autograd.Function, cls).apply(*unwrap_dead_wrappers(args))  # type: ignore[misc]
+        return cls.call_plain(*unwrap_dead_wrappers(args))
+
+    @classmethod
+    def call_plain(cls, *args: Any) -> Any:
+        """For plain tensors, outside every transform."""
+        return super(torch.autograd.Function, cls).apply(*args)  # type: ignore[misc]
 
     @classmethod
     def on(cls, tensors: Sequence[Tensor], *settings: Any) -> Any:

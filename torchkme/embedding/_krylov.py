@@ -14,7 +14,7 @@ _BLOCKS_KEPT = 12  # the basis restarts beyond so many blocks
 
 def block_size(count: int) -> int:
     """Spare columns cost little in a Gram product, and widen the gap that convergence depends on."""
-    return count + max(6, count // 2)
+    return count + max(8, count // 2)
 
 
 def falling_eigh(symmetric: Tensor) -> tuple[Tensor, Tensor]:

@@ -38,7 +38,7 @@ def form(spec: str, backend: str, nonnegative: bool, *operands: Tensor) -> Tenso
     """The gradients that autograd will ask for are computed now, in the same sweep."""
     wanted = _Slots(tracked(operands))
     if wanted and not is_transformed() and is_plain(operands):
-        value: Tensor = _EagerForm.call((spec, backend, wanted, nonnegative), *operands)
+        value: Tensor = _EagerForm.call_plain((spec, backend, wanted, nonnegative), *operands)
     else:
         value = _Form.on(operands, spec, backend, wanted, nonnegative)[0]
     return value
