@@ -74,10 +74,11 @@ class Delta(Kernel):
 
 
 def _digits(sample: Tensor) -> Tensor:
-    """Each value's bits as 16-bit whole numbers, which float32 holds exactly."""
-    if sample.dtype.itemsize == 1:
-        return sample.float()
+    """Each value as a few whole numbers that floating point holds exactly, and that no other value shares."""
     if not sample.is_floating_point():
-        return sample.flatten().contiguous().view(torch.int16).view(sample.shape[0], -1).float()
-    bits = (sample.detach() + 0.0).flatten().view(torch.int16).view(sample.shape[0], -1)  # -0 + 0 is 0
-    return bits.to(working_dtype(sample)) + (sample * 0).sum(1, keepdim=True)  # which keeps NaN and inf visible
+        shifts = torch.arange(0, 8 * sample.dtype.itemsize, 16, device=sample.device)
+        return ((sample.long()[:, :, None] >> shifts) & 0xFFFF).flatten(1).float()
+    values = sample.to(working_dtype(sample))
+    mantissas, exponents = values.detach().frexp()
+    digits = torch.cat([mantissas * (2 / torch.finfo(values.dtype).eps), exponents.to(values.dtype)], 1)
+    return digits + (values * 0).sum(1, keepdim=True)  # which keeps NaN and inf visible

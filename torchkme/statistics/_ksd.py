@@ -97,8 +97,10 @@ def score_of(log_density: PointFunction, x: Tensor) -> Tensor:
         return values.sum()
 
     if is_transformed():
-        scores: Tensor = torch.func.grad(total)(x)
-        return scores
+        if torch.compiler.is_compiling() or not torch.is_inference_mode_enabled():
+            return torch.func.grad(total)(x)
+        with torch.inference_mode(False), torch.no_grad():  # in it, torch 2.11's grad gives zeros
+            return torch.func.grad(total)(x.clone())
     # Plain autograd is quicker, and works inside activation checkpoints.
     tracking = torch.is_grad_enabled()
     with torch.inference_mode(False), torch.enable_grad():
