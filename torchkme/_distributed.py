@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torchkme._backends.terms import to_slots, to_tensors
-from torchkme._inputs import ArrayLike, as_sample, as_tensor, widest_dtype, working_dtype
+from torchkme._inputs import ArrayLike, as_sample, as_tensor, to_widest, working_dtype
 from torchkme._numerics import clamp_rounding
 from torchkme.gram import LazyGram, Term, Terms, form, product, restricted, with_shortcut
 
@@ -132,7 +132,7 @@ class _SharedReducer(Reducer):
         def averaged(operand: Tensor) -> Tensor:
             if not operand.requires_grad or any(operand is sample for sample in self.gathered):
                 return operand
-            return (self._sum(operand.to(widest_dtype(operand.device))) / self.size).to(operand.dtype)
+            return (self._sum(to_widest(operand)) / self.size).to(operand.dtype)
 
         slots, operands = to_slots(terms)
         return to_tensors(slots, [averaged(operand) for operand in operands])

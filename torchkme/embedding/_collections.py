@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from torchkme._inputs import ArrayLike, as_comparable, as_sample, check_finite, widest_dtype, working_dtype
+from torchkme._inputs import ArrayLike, as_comparable, as_sample, check_finite, to_widest, widest_dtype, working_dtype
 from torchkme._numerics import safe_sqrt
 from torchkme.embedding._eigenpairs import dense_eigenpairs
 from torchkme.embedding._element import Element
@@ -83,7 +83,7 @@ def _inner_products(distributions: Distributions, kernel: Kernel | None) -> tupl
     else:
         inner = torch.stack([torch.stack([left.inner(right) for right in members]) for left in members])
         dtype = inner.dtype
-    inner = inner.to(widest_dtype(inner.device))
+    inner = to_widest(inner)
     return (inner + inner.T) / 2, dtype
 
 

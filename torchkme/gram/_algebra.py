@@ -4,7 +4,7 @@ from torch import Tensor
 
 from torchkme._backends.profiles import IDENTITY
 from torchkme._backends.terms import Factor, Pairs, Term, Terms, to_slots, to_tensors
-from torchkme._inputs import widest_dtype
+from torchkme._inputs import to_widest
 
 
 def scaled(terms: Terms, gain: Tensor) -> Terms:
@@ -40,7 +40,7 @@ def multiplied(left: Terms, right: Terms) -> Terms:
 def widened(terms: Terms) -> Terms:
     """The same terms in float64, for formulas whose parts cancel."""
     slots, operands = to_slots(terms)
-    return to_tensors(slots, [operand.to(widest_dtype(operand.device)) for operand in operands])
+    return to_tensors(slots, [to_widest(operand) for operand in operands])
 
 
 def _common_pairs(first: Pairs, second: Pairs) -> Pairs | None:

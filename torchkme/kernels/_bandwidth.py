@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeAlias
 import torch
 from torch import Tensor, nn
 
-from torchkme._inputs import ArrayLike, as_floating, check_positive, on_device, widest_dtype
+from torchkme._inputs import ArrayLike, as_floating, check_positive, on_device, to_widest
 from torchkme.gram import Factor, Profile, Term, median_distance
 from torchkme.kernels._base import Blocks, Kernel, register_positive
 from torchkme.kernels._running import RunningMedian
@@ -90,7 +90,7 @@ class RadialKernel(Kernel):
                 "Give one per feature; for several bandwidths at once, use scales=."
             )
         if bandwidth.dtype is not torch.float64:
-            bandwidth = bandwidth.to(widest_dtype(bandwidth.device))
+            bandwidth = to_widest(bandwidth)
         metric = on_device(bandwidth.pow(-2), points[0].device)
         return metric.expand(points[0].shape[1]) if metric.ndim else metric
 
@@ -102,7 +102,7 @@ class RadialKernel(Kernel):
         stretch = self.log_stretch
         if stretch is None:
             return base
-        return on_device(stretch.to(widest_dtype(stretch.device)).exp(), base.device) * base
+        return on_device(to_widest(stretch).exp(), base.device) * base
 
     def _median(self, points: Sequence[Tensor]) -> Tensor:
         return median_distance([part.mT[..., None] for part in points] if self.rule == "median_per_feature" else points)

@@ -12,7 +12,6 @@ from torch.autograd import forward_ad
 from torchkme._inputs import ArrayLike, as_paired, as_tensor, check_finite
 from torchkme.kernels import Kernel
 from torchkme.kernels._arguments import frozen
-from torchkme.solvers import Automatic, Solver
 
 _Value = TypeVar("_Value")
 
@@ -144,12 +143,6 @@ class FittedModule(nn.Module, Generic[_State]):
                     parts[name] = torch.empty(0) if kind is Tensor else None  # torch reports the missing key
             self.fitted = self.state_type(**parts)
         super()._load_from_state_dict(state_dict, prefix, *args)
-
-
-def exact_solver(solver: Solver | None) -> Solver:
-    if not isinstance(solver, Solver | None):
-        raise TypeError(f"solver must be Automatic(), Cholesky() or ConjugateGradient() here, got {solver!r}.")
-    return solver or Automatic()
 
 
 def check_ridge(value: Any, name: str = "ridge") -> Tensor | float:

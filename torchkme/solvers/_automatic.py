@@ -23,3 +23,9 @@ class Automatic(Solver):
         # Iterations cost in proportion to the columns, and on a GPU each one also waits for the device.
         quicker_below = 1280 + 32 * columns if matrix.device.type == "cpu" else DENSE_ROWS
         return self._direct if matrix.shape[0] <= min(quicker_below, DENSE_ROWS) else self._iterative
+
+
+def exact_solver(solver: Solver | None) -> Solver:
+    if not isinstance(solver, Solver | None):
+        raise TypeError(f"solver must be Automatic(), Cholesky() or ConjugateGradient() here, got {solver!r}.")
+    return solver or Automatic()

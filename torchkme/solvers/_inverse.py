@@ -16,7 +16,7 @@ from torch import Tensor
 from torchkme._autograd import Function, is_plain, saved_primals
 from torchkme._backends import choice, use_backend
 from torchkme._inputs import ArrayLike, as_tensor, check_same_device, working_dtype
-from torchkme.solvers._automatic import Automatic
+from torchkme.solvers._automatic import exact_solver
 from torchkme.solvers._base import Matrix, Solver
 from torchkme.solvers._refinement import Refinement
 
@@ -51,14 +51,13 @@ class Inverse:
             raise ValueError(f"A solve needs a symmetric Gram matrix, k(x), but {matrix} has two sets of points.")
         if not matrix.positive_definite:
             raise ValueError("A solve needs a positive definite kernel, such as Gaussian; Energy is not one.")
-        if not isinstance(solver, Solver | None):
-            raise TypeError(f"solver must be Automatic(), Cholesky() or ConjugateGradient() here, got {solver!r}.")
+        solver = exact_solver(solver)
         shift = shift if isinstance(shift, Tensor) else torch.tensor(shift, dtype=torch.float64)
         if shift.numel() != 1:
             raise ValueError(f"shift must be a single number, got shape {tuple(shift.shape)}.")
         self.matrix, self.shift = matrix, shift.reshape(())
         self._operands, self._dtype = matrix.operands(), matrix.dtype
-        self._system = _System(matrix, solver or Automatic(), choice.name, keep_wide)
+        self._system = _System(matrix, solver, choice.name, keep_wide)
 
     def __call__(self, b: ArrayLike) -> Tensor:
         if torch.compiler.is_compiling():  # iterations and precision depend on the data

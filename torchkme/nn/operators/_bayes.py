@@ -17,11 +17,12 @@ from torchkme.gram import median_distance
 from torchkme.kernels import Gaussian, Kernel
 from torchkme.kernels._arguments import resolved, solvable
 from torchkme.kernels._bandwidth import as_points
-from torchkme.nn._fitted import FittedModule, State, as_scalar, check_ridge, exact_solver
+from torchkme.nn._fitted import FittedModule, State, as_scalar, check_ridge
 from torchkme.nn.operators._conditional import Conditional
 from torchkme.nn.operators._low_rank import Regressions
 from torchkme.nn.operators._regression import Regression, cross_gram
 from torchkme.solvers import Solver
+from torchkme.solvers._automatic import exact_solver
 
 _State = TypeVar("_State", bound=State)
 

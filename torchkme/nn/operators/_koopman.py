@@ -18,12 +18,12 @@ from torchkme.embedding._values import Observable, check_rank, values_at
 from torchkme.gram import spread_rows
 from torchkme.kernels import Kernel
 from torchkme.kernels._arguments import resolved, solvable
-from torchkme.nn._fitted import FittedModule, State, as_scalar, check_ridge, exact_solver
+from torchkme.nn._fitted import FittedModule, State, as_scalar, check_ridge
 from torchkme.nn.operators._koopman_estimates import FiniteEstimate, GramEstimate, on_centres, spanning_rows
 from torchkme.nn.operators._koopman_pairs import Pairs, Trajectories, as_pairs
 from torchkme.nn.operators._regression import cross_gram
 from torchkme.solvers import Cholesky, Nystrom, Solver
-from torchkme.solvers._automatic import DENSE_ROWS
+from torchkme.solvers._automatic import DENSE_ROWS, exact_solver
 
 Estimate: TypeAlias = FiniteEstimate | GramEstimate
 

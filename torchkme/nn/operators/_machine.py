@@ -12,11 +12,12 @@ from torchkme._inputs import ArrayLike, working_dtype
 from torchkme.embedding import Embedding
 from torchkme.kernels import Kernel
 from torchkme.kernels._arguments import resolved, solvable
-from torchkme.nn._fitted import FittedModule, as_scalar, check_ridge, differentiating, exact_solver, reusable
+from torchkme.nn._fitted import FittedModule, as_scalar, check_ridge, differentiating, reusable
 from torchkme.nn.operators._newton import Loss, Newton
 from torchkme.nn.operators._regression import Function
 from torchkme.nn.operators._ridge import RidgeState
 from torchkme.solvers import Solver
+from torchkme.solvers._automatic import exact_solver
 
 
 def _logistic(scores: Tensor, labels: Tensor) -> Tensor:

@@ -9,11 +9,12 @@ from torchkme._inputs import ArrayLike
 from torchkme.embedding import Embedding
 from torchkme.kernels import Kernel
 from torchkme.kernels._arguments import check_resolved, frozen, resolved, solvable
-from torchkme.nn._fitted import FittedModule, State, as_scalar, check_ridge, differentiating, exact_solver
+from torchkme.nn._fitted import FittedModule, State, as_scalar, check_ridge, differentiating
 from torchkme.nn.operators import _leave_one_out
 from torchkme.nn.operators._landmarks import LandmarkRegression, fit_chunks
 from torchkme.nn.operators._regression import ExactRegression, FunctionState
 from torchkme.solvers import Nystrom, Solver
+from torchkme.solvers._automatic import exact_solver
 
 _State = TypeVar("_State", bound=State)
 
