@@ -18,7 +18,7 @@ from triton.runtime import JITFunction
 import torchkme as kme
 from torchkme._backends import get_backend
 from torchkme._backends import triton as backend
-from torchkme._backends.triton import launch, shapes
+from torchkme._backends.triton import shapes
 
 _INSTRUCTION = re.compile(r"^\s+/\*([0-9a-f]{4,})\*/\s+(@!?U?P\w+\s+)?([A-Z]\w*)[\w.]*([^;]*);", re.MULTILINE)
 
@@ -32,7 +32,6 @@ class _Instruction(NamedTuple):
 @dataclass
 class Kernel:
     compiled: Any
-    shape: shapes.Shape | None  # of a sweep
 
     @property
     def shared_bytes(self) -> int:
@@ -45,6 +44,12 @@ class Kernel:
         if self.compiled.name != "sweep":
             return "packing"
         return "tensor" if "tl.dot" in source else "repair" if "lists" in source else "exact"
+
+    @property
+    def shape(self) -> shapes.Shape | None:
+        """Of a sweep, whose source states it."""
+        stated = re.search(r"# (Shape\(.*\))", self.compiled.src.fn.src)
+        return stated and shapes.Shape(*map(int, re.findall(r"\d+", stated[1])))
 
     @cached_property
     def listing(self) -> str:
@@ -107,21 +112,16 @@ def kernels_of(call: Callable[[], object], capability: int, **changes: Any) -> l
         get_current_stream=lambda device: 0,
         get_current_target=lambda: GPUTarget("cuda", capability, 32),
     )
-    found, current, run, start = {}, [], JITFunction.run, launch._launch
+    found, run = {}, JITFunction.run
 
     def compile_only(function: Any, *arguments: Any, warmup: bool, **options: Any) -> None:
         compiled = run(function, *arguments, warmup=True, **options)
-        found[compiled.hash] = Kernel(compiled, current.pop() if current else None)
-
-    def note_shape(kernel: Any, shape: shapes.Shape, *rest: Any) -> None:
-        current.append(shape)
-        start(kernel, shape, *rest)
+        found[compiled.hash] = Kernel(compiled)
 
     get_backend.cache_clear()
     with (
         patch.object(triton.runtime.driver, "_active", driver),
         patch.object(JITFunction, "run", compile_only),
-        patch.object(launch, "_launch", note_shape),
         patch.object(backend, "load", lambda device: backend.TritonBackend(hardware, "offline")),
         kme.use_backend("triton"),
     ):

@@ -10,7 +10,7 @@ import torchkme as kme
 from benchmarks.offline import kernels_of
 from torchkme._backends import get_backend
 from torchkme._backends.terms import encode, plan_of, to_slots
-from torchkme._backends.triton import launch, shapes
+from torchkme._backends.triton import schedule, shapes
 from torchkme.gram._median import _median
 from torchkme.kernels import Gaussian, Laplace, Matern, Polynomial, RationalQuadratic
 
@@ -105,7 +105,7 @@ def test_new_sizes_bandwidths_and_alignments_compile_nothing(d):
 
 def test_grids_stay_within_their_limit(monkeypatch):
     programs = []
-    monkeypatch.setattr(launch, "_launch", lambda kernel, shape, count, arguments: programs.append(count))
+    monkeypatch.setattr(schedule.Launch, "through_jit", lambda launch, arguments: programs.append(launch.programs))
     kernels_of(lambda: [gradient_without_memory(10**8, d) for d in (3, 64, 768)], 90)
     assert 65535 < max(programs) < 2**31
 

@@ -28,15 +28,19 @@ def configure(device, monkeypatch):
 @pytest.fixture
 def launches(monkeypatch):
     """The kind, the number of programs and the arguments of each sweep that is launched."""
-    from torchkme._backends.triton import launch
+    from torchkme._backends.triton import schedule
 
-    seen, run = [], launch._launch
+    seen, run = [], schedule.Launch.through_jit
 
-    def record(kernel, shape, programs, arguments):
-        names = kernel.arg_names
-        kind = "tensor" if "pack0_x" in names else "repair" if "lists" in names else "exact"
-        seen.append((kind, programs, dict(zip(names, arguments, strict=True))))
-        run(kernel, shape, programs, arguments)
+    def record(launch, arguments):
+        run(launch, arguments)
+        launch.compiled, names = None, launch.kernel.arg_names
+        if "splits" in names:
+            kind = "tensor" if "pack0_x" in names else "repair" if "lists" in names else "exact"
+            named = dict(zip(names, arguments, strict=True))
+            seen.append(
+                (kind, launch.programs, named | ({"lists": named["lists"].clone()} if kind == "repair" else {}))
+            )
 
-    monkeypatch.setattr(launch, "_launch", record)
+    monkeypatch.setattr(schedule.Launch, "through_jit", record)
     return seen

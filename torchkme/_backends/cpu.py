@@ -12,7 +12,7 @@ from torch import Tensor
 
 from torchkme._backends import profiles
 from torchkme._backends.terms import Factor, Plan, Term
-from torchkme._backends.tiled import TiledBackend
+from torchkme._backends.tiled import TiledBackend, contiguous_problems
 from torchkme._inputs import working_dtype
 
 try:
@@ -106,8 +106,8 @@ def _prepared(plan: Plan, operands: Sequence[Tensor], dtype: torch.dtype, batch:
 
 
 def _contiguous(tensor: Tensor, dtype: torch.dtype, batch: torch.Size) -> Tensor:
-    if batch and tensor.stride(0) == 0:  # shared by the batch: keep one copy
-        return tensor[:1].to(dtype).contiguous().expand(tensor.shape)
+    if batch:
+        return contiguous_problems(tensor, dtype)
     return (tensor if tensor.dtype is dtype else tensor.to(dtype)).contiguous()
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchkme._autograd import without_autocast
 from torchkme._backends.formulas.factors import grouped, profile_of
-from torchkme._backends.terms import X_SIDE, Y_SIDE, Factor, Plan, Term, term_shape
+from torchkme._backends.terms import X_SIDE, Y_SIDE, Factor, Plan, Term, encode, plan_of, term_shape
 from torchkme._backends.tiled_arguments import argument_tile
 from torchkme._backends.tiled_formulas import FormulaTile
 from torchkme._backends.tiled_profiles import evaluate
@@ -42,6 +42,11 @@ class TiledBackend:
             if tile.mirrored:
                 totals[..., tile.columns, :] += values.mT @ vectors[..., tile.rows, :].to(dtype)
         return totals.to(dtype)
+
+    def row_sums(self, plan: Plan, operands: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+        """Those of each term apart, as (terms, n, 1), with any batch axis second."""
+        ones = operands[0].new_ones((*plan.batch_shape(operands), plan.matrix_shape(operands)[1], 1), dtype=dtype)
+        return torch.stack([self.product(plan_of(encode([term])), operands, ones, dtype) for term in plan.terms])
 
     @without_autocast
     def form(self, plan: Plan, operands: Sequence[Tensor], wanted: Sequence[int], dtype: torch.dtype) -> list[Tensor]:
@@ -88,6 +93,13 @@ class TiledBackend:
             totals[0] += phases.cos().sum(0)
             totals[1] += phases.sin_().sum(0)
         return totals
+
+
+def contiguous_problems(batch: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """Each problem contiguous. What the whole batch shares stays one copy."""
+    if batch.stride(0) == 0:
+        return batch[:1].to(dtype).contiguous().expand(batch.shape)
+    return batch.to(dtype).contiguous()
 
 
 def nan_unless_finite(plan: Plan, operands: Sequence[Tensor]) -> Tensor:

@@ -2,7 +2,7 @@
 
 A ``centred`` term is the product of two symmetric factors, each centred so that its rows sum to zero over
 the term's pairs. The total is then stationary in the offsets, so its gradient may treat them as constants.
-Only second derivatives have to follow them.
+Only second derivatives have to follow them. The centred terms of one form all have the same pairs.
 """
 
 from collections.abc import Callable
@@ -44,7 +44,7 @@ def centring_offsets(row_sums: Tensor, pairs: Pairs) -> Tensor:
 
 
 @lru_cache(maxsize=1024)
-def with_offsets(plan: Plan, first_free: int) -> tuple[Plan, list[Term]]:
+def with_offsets(plan: Plan, first_free: int) -> tuple[Plan, Plan]:
     """The plan with explicit offsets in the slots from ``first_free`` on, and the term that each of those centres."""
     slots: dict[Term, int] = {}
     explicit = []
@@ -56,4 +56,4 @@ def with_offsets(plan: Plan, first_free: int) -> tuple[Plan, list[Term]]:
                 factors.append(factor._replace(x_offset=slot, y_offset=slot))
             term = term._replace(factors=tuple(factors), centred=False)
         explicit.append(term)
-    return plan_of(encode(explicit)), list(slots)
+    return plan_of(encode(explicit)), plan_of(encode(list(slots)))

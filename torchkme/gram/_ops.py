@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchkme._autograd import Operator
 from torchkme._backends import backend_for
-from torchkme._backends.terms import encode, plan_of
+from torchkme._backends.terms import plan_of
 from torchkme.gram._centring import centring_offsets, with_offsets
 
 library = torch.library.Library("torchkme", "DEF")
@@ -47,11 +47,11 @@ def run_form(
     plan = plan_of(spec)
     batch, dtype = plan.batch_shape(operands), plan.dtype(operands)
     flat = _one_batch_axis(batch, operands)
+    engine = backend_for(plan, backend, flat[0].device)
     if plan.has_centring:
-        ones = flat[0].new_ones((*plan.batch_shape(flat), plan.matrix_shape(flat)[1], 1), dtype=dtype)
         plan, parts = with_offsets(plan, len(flat))
-        flat = [*flat, *[centring_offsets(_product(encode([part]), backend, ones, flat), part.pairs) for part in parts]]
-    results = backend_for(plan, backend, flat[0].device).form(plan, flat, wanted, dtype)
+        flat = [*flat, *centring_offsets(engine.row_sums(parts, flat, dtype), parts.terms[0].pairs).unbind()]
+    results = engine.form(plan, flat, wanted, dtype)
     # Only rounding makes it negative, so the derivatives stay as they are. A formula may be truly indefinite.
     if nonnegative and not plan.has_formula:
         results[0].clamp_min_(0)

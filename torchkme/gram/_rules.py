@@ -75,7 +75,7 @@ def _hessian_product(
     ones = points.new_ones((*points.shape[:-1], 1), dtype=plan.dtype(operands))
     explicit, parts = with_offsets(plan, len(operands))
     extended, moving = list(operands), dict(tangents)
-    for part in parts:
+    for part in parts.terms:
         derivative, needed = differentiate([part], operands, tangents)
         if derivative:
             moving[len(extended)] = centring_offsets(product(encode(derivative), backend, ones, *needed), part.pairs)

@@ -1,19 +1,22 @@
 """The ``triton`` backend: fused kernels for NVIDIA GPUs, written for each kind of term when it is first met.
 
-``sweeps`` turns terms into jobs, ``kernels`` picks a job's regime, ``exact`` and ``tensor`` write its source, and
-``launch`` runs it.
+``sweeps`` turns terms into jobs, ``kernels`` picks a job's regime, ``exact`` and ``tensor`` write its source,
+``launch`` cuts it into programs, and ``schedule`` runs them.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from functools import lru_cache
 
 import torch
 import triton
 from torch import Tensor
 
 from torchkme._backends.terms import Plan
-from torchkme._backends.tiled import TiledBackend
-from torchkme._backends.triton import launch, shapes
-from torchkme._backends.triton.sweeps import FOURIER_JOB, RESULT, Job, dense_jobs, form_jobs, product_jobs
+from torchkme._backends.tiled import TiledBackend, contiguous_problems
+from torchkme._backends.triton import shapes
+from torchkme._backends.triton.launch import Settings, add_job
+from torchkme._backends.triton.schedule import Buffer, Schedule
+from torchkme._backends.triton.sweeps import FOURIER_JOBS, Job, dense_jobs, form_jobs, product_jobs, row_sum_jobs
 from torchkme._inputs import working_dtype
 
 _FUSED = frozenset({"distance", "cross", "dot"})
@@ -33,18 +36,27 @@ class TritonBackend(TiledBackend):
         n, _ = plan.matrix_shape(operands)
         result = vectors.new_zeros((*vectors.shape[:-2], n, vectors.shape[-1]), dtype=dtype)
         if result.numel():
-            self._run(product_jobs(plan, len(operands)), [*operands, vectors], {RESULT: result}, dtype)
+            self._run(product_jobs(plan, len(operands)), [*operands, vectors], [result], dtype)
         return result
+
+    def row_sums(self, plan: Plan, operands: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+        if not plan.arguments <= _FUSED:
+            return super().row_sums(plan, operands, dtype)
+        n, _ = plan.matrix_shape(operands)
+        sums = operands[0].new_zeros((len(plan.terms), *plan.batch_shape(operands), n, 1), dtype=dtype)
+        self._run(row_sum_jobs(plan), operands, [sums], dtype, stacked=True)
+        return sums
 
     def form(self, plan: Plan, operands: Sequence[Tensor], wanted: Sequence[int], dtype: torch.dtype) -> list[Tensor]:
         if not plan.arguments <= _FUSED:
             return super().form(plan, operands, wanted, dtype)
-        results = {RESULT: operands[0].new_zeros(plan.batch_shape(operands), dtype=torch.float64)}
+        first = operands[0]
+        results = [first.new_zeros(plan.batch_shape(operands), dtype=torch.float64)]
         for slot in wanted:
             is_total = slot not in plan.data_slots
-            results[slot] = operands[slot].new_zeros(operands[slot].shape, dtype=torch.float64 if is_total else dtype)
+            results.append(first.new_zeros(operands[slot].shape, dtype=torch.float64 if is_total else dtype))
         self._run(form_jobs(plan, tuple(wanted)), operands, results, dtype)
-        return [results[slot].to(dtype) for slot in (RESULT, *wanted)]
+        return [result if result.dtype is dtype else result.to(dtype) for result in results]
 
     def dense(self, plan: Plan, operands: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
         if not plan.arguments <= _FUSED:
@@ -54,31 +66,56 @@ class TritonBackend(TiledBackend):
             operands[0].new_empty if jobs[0].sweep.outputs[0].reduction == "new_matrix" else operands[0].new_zeros
         )
         matrix = allocate((*plan.batch_shape(operands), *plan.matrix_shape(operands)), dtype=dtype)
-        self._run(jobs, operands, {RESULT: matrix}, dtype)
+        self._run(jobs, operands, [matrix], dtype)
         return matrix
 
     def fourier_sums(self, points: Tensor, origin: Tensor, frequencies: Tensor) -> Tensor:
         dtype = working_dtype(points)
         totals = points.new_zeros((2, len(frequencies)), dtype=torch.float64)
         for chunk in points.split(max(1, _FOURIER_BYTES // (max(16, points.shape[1]) * dtype.itemsize))):
-            self._run([FOURIER_JOB], [frequencies, chunk, origin], dict(enumerate(totals)), dtype)
+            self._run(FOURIER_JOBS, [frequencies, chunk, origin], [totals], dtype, stacked=True)
         return totals
 
     def _run(
-        self, jobs: Sequence[Job], operands: Sequence[Tensor], results: Mapping[int, Tensor], dtype: torch.dtype
+        self,
+        jobs: tuple[Job, ...],
+        operands: Sequence[Tensor],
+        results: Sequence[Tensor],
+        dtype: torch.dtype,
+        stacked: bool = False,
     ) -> None:
-        batched = operands[jobs[0].slots[0]].ndim == 3
-        operands = [_contiguous_problems(operand) if batched else operand.contiguous() for operand in operands]
-        # Triton launches on the current device, and on that device's current stream. The CPU's index, -1, is ignored.
-        with torch.cuda.device(operands[0].get_device()):
-            for job in jobs:
-                launch.run(job, operands, results, dtype, self.hardware)
+        """Adds each output of the jobs to its target: one of the results, or of the rows of one ``stacked`` result."""
+        batched, device = operands[jobs[0].slots[0]].ndim == 3, operands[0].get_device()
+        tensors = [contiguous_problems(operand) if batched else operand.contiguous() for operand in operands]
+        tensors += results
+        layouts = tuple([(tensor.shape, tensor.dtype, batched and tensor.stride(0)) for tensor in tensors])
+        pieces = 1 if torch.backends.cuda.matmul.fp32_precision == "tf32" else 2
+        settings = (dtype, batched, self.hardware, pieces, torch.are_deterministic_algorithms_enabled())
+        schedule = _schedule(jobs, layouts, len(operands), stacked, settings)
+        if device < 0:  # interpreted
+            return schedule.run(tensors, 0)
+        with torch.cuda.device(device):  # Triton launches on the current device
+            schedule.run(tensors, triton.runtime.driver.active.get_current_stream(device))
 
 
-def _contiguous_problems(operand: Tensor) -> Tensor:
-    if operand.stride(0) == 0:  # shared by the batch: keep one copy
-        return operand[:1].contiguous().expand(operand.shape)
-    return operand.contiguous()
+@lru_cache(maxsize=1024)
+def _schedule(
+    jobs: tuple[Job, ...],
+    layouts: tuple[tuple[torch.Size, torch.dtype, int], ...],
+    operands: int,
+    stacked: bool,
+    fields: tuple[torch.dtype, bool, shapes.Hardware, int, bool],
+) -> Schedule:
+    schedule, settings = Schedule(), Settings(*fields)
+    buffers = [
+        Buffer(index, (*shape,) if settings.batched or (stacked and index == operands) else (1, *shape), dtype, stride)
+        for index, (shape, dtype, stride) in enumerate(layouts)
+    ]
+    for job in jobs:
+        targets = [buffers[operands].part(target) if stacked else buffers[operands + target] for target in job.targets]
+        with schedule.borrowing():
+            add_job(schedule, job, [buffers[slot] for slot in job.slots], targets, settings)
+    return schedule
 
 
 def load(device: torch.device) -> TritonBackend:

@@ -1,15 +1,15 @@
-"""Runs one job: cuts it into programs and launches them."""
+"""Schedules one job: cuts it into programs, and lists their launches."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from torchkme._backends.triton.code import OPTIONS
 from torchkme._backends.triton.kernels import Kernels
-from torchkme._backends.triton.packing import pack_columns, pack_distance, pack_dot
+from torchkme._backends.triton.packing import pack, pack_columns
+from torchkme._backends.triton.schedule import Buffer, Schedule
 from torchkme._backends.triton.shapes import Hardware, Shape
 from torchkme._backends.triton.sweeps import Job
 from torchkme._backends.triton.writer import Variant
@@ -22,31 +22,29 @@ _MOST_SHARED_SPLITS = 64  # beyond this, additions to one float32 cell would rou
 _COPY_BYTES = 2**26
 _LIST_ENTRIES = 2**23
 
-
-@lru_cache(maxsize=4096)
-def _kernels(
-    job: Job, widths: tuple[int, ...], dtype: torch.dtype, batched: bool, hardware: Hardware, pieces: int
-) -> Kernels:
-    return Kernels(Variant(job.sweep, widths, dtype, batched), hardware, pieces)
+_kernels = lru_cache(maxsize=4096)(Kernels)
 
 
-def run(
-    job: Job,
-    operands: Sequence[Tensor],
-    results: Mapping[int, Tensor],
-    dtype: torch.dtype,
-    hardware: Hardware,
+class Settings(NamedTuple):
+    """What a schedule depends on besides its jobs and their operands."""
+
+    dtype: torch.dtype
+    batched: bool
+    hardware: Hardware
+    pieces: int
+    deterministic: bool
+
+
+def add_job(
+    schedule: Schedule, job: Job, inputs: Sequence[Buffer], shared: Sequence[Buffer], settings: Settings
 ) -> None:
-    """Adds the job's outputs to the results. Each problem of an operand, and each result, must be contiguous."""
-    inputs = [operands[slot] for slot in job.slots]
-    x, y = inputs[job.sweep.factors[0].x], inputs[job.sweep.factors[0].y]
-    batched, n, m = x.ndim == 3, x.shape[-2], y.shape[-2]
-    batch = x.shape[0] if batched else 1
+    """Schedules the addition of the job's outputs to the ``shared`` targets."""
+    dtype, batched, hardware, pieces, deterministic = settings
+    (batch, n, _), m = inputs[job.sweep.factors[0].x].shape, inputs[job.sweep.factors[0].y].shape[1]
     if not batch * n * m:
         return
-    widths = tuple([tensor.shape[-1] if tensor.ndim > batched else 0 for tensor in inputs])
-    pieces = 1 if torch.backends.cuda.matmul.fp32_precision == "tf32" else 2
-    kernels = _kernels(job, widths, dtype, batched, hardware, pieces)
+    widths = tuple([operand.shape[-1] if len(operand.shape) > 1 else 0 for operand in inputs])
+    kernels = _kernels(Variant(job.sweep, widths, dtype, batched), hardware, pieces)
     on_tensor_cores = (
         batch * n * m * kernels.packed_width > hardware.least_tensor_work and min(n, m) >= _LEAST_TENSOR_ROWS
     )
@@ -57,14 +55,14 @@ def run(
         shape = hardware.table[kernels.exact_regime] if n > hardware.few_rows else block
 
     blocks = batch * -(-n // shape.rows)
-    splits, span, private = _cut(kernels, shape, on_tensor_cores, blocks, batch * n, m)
-    targets = shared = [results[target] for target in job.targets]
+    splits, span, private = _cut(kernels, shape, on_tensor_cores, blocks, batch * n, m, deterministic)
+    targets = list(shared)
     if private:
         targets = [
-            _copies(output.reduction, target, splits, -(-n // min(shape.rows, block.rows)))
+            _copies(schedule, output.reduction, target, splits, -(-n // min(shape.rows, block.rows)))
             for output, target in zip(job.sweep.outputs, shared, strict=True)
         ]
-    strides = [tensor.stride(0) for tensor in inputs] if batched else []
+    strides = [operand.stride for operand in inputs] if batched else []
     arguments = [n, m, batch, splits, span, int(private), job.coefficient, *inputs, *strides]
     arguments += kernels.wide_widths + targets
 
@@ -72,22 +70,22 @@ def run(
         lists: list[Any] = []
         if any(key.argument == "distance" for key in kernels.layouts):
             capacity = max(1, min(span, _LIST_ENTRIES // (blocks * splits)))
-            lists = [x.new_empty((blocks * splits, capacity + 1), dtype=torch.int32), capacity]
-        (kernel, transposed), problems = kernels.tensor, inputs if batched else [tensor[None] for tensor in inputs]
-        columns = [pack_columns(problems[slot], dtype) for slot in transposed]
-        _launch(kernel, shape, blocks * splits, arguments + _packs(kernels, problems) + lists + columns)
+            lists = [schedule.scratch((blocks * splits, capacity + 1), torch.int32), capacity]
+        kernel, transposed = kernels.tensor
+        columns = [pack_columns(schedule, inputs[slot], dtype) for slot in transposed]
+        packs = _packs(schedule, kernels, inputs)
+        schedule.launch(kernel, blocks * splits, arguments + packs + lists + columns, shape.warps, shape.stages)
         if lists:
-            _launch(kernels.repair, block, batch * -(-n // block.rows) * splits, arguments + lists)
+            schedule.launch(kernels.repair, batch * -(-n // block.rows) * splits, arguments + lists, block.warps)
     else:
-        _launch(kernels.exact(shape), shape, blocks * splits, arguments)
-    if private:
-        for target, copies in zip(shared, targets, strict=True):
-            if copies is not target:
-                target += copies.sum(0)
+        schedule.launch(kernels.exact(shape), blocks * splits, arguments, shape.warps)
+    for target, copies in zip(shared, targets, strict=True):
+        if copies is not target:
+            schedule.call(_add_up, target, copies)
 
 
 def _cut(
-    kernels: Kernels, shape: Shape, on_tensor_cores: bool, blocks: int, rows: int, m: int
+    kernels: Kernels, shape: Shape, on_tensor_cores: bool, blocks: int, rows: int, m: int, deterministic: bool
 ) -> tuple[int, int, bool]:
     """How many programs share a block of rows, the tiles of each, and whether each has its own targets."""
     tiles = -(-m // shape.columns)
@@ -96,32 +94,32 @@ def _cut(
         splits = max(splits, -(-m // _LONGEST_SPAN), _STREAMED_SPLITS if shape.features else 1)
     splits = max(1, min(splits, tiles // _LEAST_TENSOR_TILES if on_tensor_cores else tiles))
     most_copies = max(1, _COPY_BYTES // (rows * kernels.output_bytes))
-    private = torch.are_deterministic_algorithms_enabled() or min(splits, most_copies) > _MOST_SHARED_SPLITS
+    private = deterministic or min(splits, most_copies) > _MOST_SHARED_SPLITS
     splits = min(splits, most_copies if private else _MOST_SHARED_SPLITS)
     span = -(-tiles // splits)
     return -(-tiles // span), span, private
 
 
-def _copies(reduction: str, target: Tensor, splits: int, blocks: int) -> Tensor:
+def _copies(schedule: Schedule, reduction: str, target: Buffer, splits: int, blocks: int) -> Buffer:
     if reduction in ("matrix", "new_matrix"):  # each cell has one writer
         return target
-    return target.new_zeros((splits * blocks if reduction in ("total", "metric") else splits, *target.shape))
+    count = splits * blocks if reduction in ("total", "metric") else splits
+    copies = schedule.scratch((count, *target.shape), target.dtype)
+    schedule.call(Tensor.zero_, copies)
+    return copies
 
 
-def _packs(kernels: Kernels, problems: Sequence[Tensor]) -> list[Any]:
+def _add_up(target: Tensor, copies: Tensor) -> None:
+    target += copies.sum(0).view_as(target)
+
+
+def _packs(schedule: Schedule, kernels: Kernels, inputs: Sequence[Buffer]) -> list[Any]:
     variant = kernels.variant
     arguments: list[Any] = []
     for key, layout in kernels.layouts.items():
-        if key.argument == "distance":
-            metric = problems[key.metric] if variant.is_per_feature(key.metric) else None
-            packed = pack_distance(problems[key.x], problems[key.y], metric, layout)
-        else:
-            origin = None if variant.sweep.origin is None else problems[variant.sweep.origin]
-            packed = pack_dot(None if key.x is None else problems[key.x], problems[key.y], origin, layout)
+        is_distance = key.argument == "distance"
+        given = (key.metric if variant.is_per_feature(key.metric) else None) if is_distance else variant.sweep.origin
+        x, extra = [None if slot is None else inputs[slot] for slot in (key.x, given)]
+        packed: Sequence[Any] = pack(schedule, is_distance, x, inputs[key.y], extra, layout)
         arguments += [*packed, layout.width] if kernels.tensor_shape.features else packed
     return arguments
-
-
-def _launch(kernel: Any, shape: Shape, programs: int, arguments: Sequence[Any]) -> None:
-    # One grid axis: the others end at 65535.
-    kernel[(programs,)](*arguments, num_warps=shape.warps, num_stages=shape.stages, **OPTIONS)

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple, TypeAlias
 from torchkme._backends.profiles import IDENTITY
 from torchkme._backends.terms import Factor, Pairs, Plan, Term
 
-RESULT = -1  # the target that is not a gradient; every other target is the slot whose gradient it is
+_VALUE = -1  # among the slots that a form is differentiated in, stands for the form itself
 
 # A tile that belongs to a factor, and that factor's index. "argument" is q before a scalar metric.
 Part: TypeAlias = tuple[Literal["value", "slope", "argument", "cos", "sin"], int]
@@ -51,42 +51,48 @@ class Job:
 
     sweep: Sweep
     slots: tuple[int, ...]  # the plan's slot for each of the sweep's
-    targets: tuple[int, ...]  # one for each output
+    targets: tuple[int, ...]  # for each output, its position among the results
     coefficient: int
 
 
 @lru_cache(maxsize=1024)
-def product_jobs(plan: Plan, vectors: int) -> list[Job]:
+def product_jobs(plan: Plan, vectors: int) -> tuple[Job, ...]:
     points = Factor("dot", IDENTITY, None, vectors)
-    return [_job(term, [(RESULT, Output("product", _values(term), term.gain, 1, points))]) for term in plan.terms]
+    return tuple([_job(term, [(0, Output("product", _values(term), term.gain, 1, points))]) for term in plan.terms])
 
 
 @lru_cache(maxsize=1024)
-def dense_jobs(plan: Plan) -> list[Job]:
+def row_sum_jobs(plan: Plan) -> tuple[Job, ...]:
+    return tuple([_job(term, [(i, Output("rows", _values(term), term.gain))]) for i, term in enumerate(plan.terms)])
+
+
+@lru_cache(maxsize=1024)
+def dense_jobs(plan: Plan) -> tuple[Job, ...]:
     """Threads lie along a sweep's rows, so the transposed terms write memory in order."""
     jobs: list[Job] = []
     for term in plan.terms:
         is_new = not jobs and term.pairs in ("all", "distinct")  # a triangle skips tiles
         output = Output("new_matrix" if is_new else "matrix", _values(term), term.gain)
-        jobs.append(_job(term.transposed(), [(RESULT, output)]))
-    return jobs
+        jobs.append(_job(term.transposed(), [(0, output)]))
+    return tuple(jobs)
 
 
 @lru_cache(maxsize=1024)
-def form_jobs(plan: Plan, wanted: tuple[int, ...]) -> list[Job]:
+def form_jobs(plan: Plan, wanted: tuple[int, ...]) -> tuple[Job, ...]:
+    targets: dict[int | None, int] = {slot: index for index, slot in enumerate((_VALUE, *wanted))}
     jobs = []
     for term in plan.terms:
         symmetric = term.is_symmetric()
         sides = []
         for side in [term] if symmetric else [term, term.transposed()]:
             gradients = _row_gradients(side, 2 if symmetric else 1)
-            if outputs := [(slot, output) for slot, output in gradients if slot in wanted]:
+            if outputs := [(targets[slot], output) for slot, output in gradients if slot in targets]:
                 sides.append((side, outputs))
         first, outputs = sides[0] if sides else (term, [])
-        outputs += [(slot, output) for slot, output in _totals(first) if slot == RESULT or slot in wanted]
+        outputs += [(targets[slot], output) for slot, output in _totals(first) if slot in targets]
         jobs.append(_job(first, outputs, halved=symmetric and not sides))
         jobs += [_job(*side) for side in sides[1:]]
-    return jobs
+    return tuple(jobs)
 
 
 def _values(term: Term, without: int | None = None) -> tuple[Part, ...]:
@@ -94,7 +100,7 @@ def _values(term: Term, without: int | None = None) -> tuple[Part, ...]:
 
 
 def _totals(term: Term) -> Iterator[tuple[int | None, Output]]:
-    yield RESULT, Output("total", _values(term), term.gain)
+    yield _VALUE, Output("total", _values(term), term.gain)
     yield term.gain, Output("total", _values(term))
     for index, factor in enumerate(term.factors):
         yield factor.metric, Output("metric", (("slope", index), *_values(term, index)), term.gain, 1, factor)
@@ -113,7 +119,7 @@ def _row_gradients(term: Term, copies: int) -> Iterator[tuple[int | None, Output
             yield factor.u, pull
 
 
-def _job(term: Term, outputs: Sequence[tuple[int | None, Output]], halved: bool = False) -> Job:
+def _job(term: Term, outputs: Sequence[tuple[int, Output]], halved: bool = False) -> Job:
     slots: dict[int, int] = {}
 
     def own(slot: int) -> int:
@@ -127,10 +133,10 @@ def _job(term: Term, outputs: Sequence[tuple[int | None, Output]], halved: bool 
     sweep = Sweep(term.factors, tuple(renumbered), term.pairs, term.mean)
     if halved:
         sweep = sweep._replace(pairs="half" if term.pairs == "all" else "upper")
-    targets = tuple([target for target, _ in outputs if target is not None])
+    targets = tuple([target for target, _ in outputs])
     return Job(sweep, tuple(slots), targets, term.coefficient * (2 if halved else 1))
 
 
 _WAVES = Output("rows", (("cos", 0),)), Output("rows", (("sin", 0),))
 # Its operands are the frequencies, the points and the origin; its targets the cosines and the sines.
-FOURIER_JOB = Job(Sweep((Factor("dot", IDENTITY, 0, 1),), _WAVES, "all", None, origin=2), (0, 1, 2), (0, 1), 1)
+FOURIER_JOBS = (Job(Sweep((Factor("dot", IDENTITY, 0, 1),), _WAVES, "all", None, origin=2), (0, 1, 2), (0, 1), 1),)

@@ -64,6 +64,7 @@ class Writer:
     def _locate(self) -> None:
         rows, columns = self.shape[:2]
         self.before.add(
+            f"# {self.shape}",
             "program = tl.program_id(0).to(tl.int64)",
             f"programs = (n + {rows - 1}) // {rows} * splits",
             "problem = program // programs",
