@@ -35,10 +35,10 @@ def hsic(d, e):
     return call
 
 
-def gradient_without_memory(n, d, bandwidth=1.0):
+def gradient_without_memory(n, d, bandwidth=1.0, m=1000):
     """On the meta device any size is free, and reading a value, as a host sync would, raises."""
     unaligned = torch.empty(n + n % 2, d, device="meta")[n % 2 :]
-    terms, operands = to_slots(Gaussian(bandwidth)(unaligned).terms)
+    terms, operands = to_slots(Gaussian(bandwidth)(unaligned, torch.empty(m, d, device="meta")).terms)
     get_backend("triton", unaligned.device).form(plan_of(encode(terms)), operands, [0], torch.float32)
 
 

@@ -39,7 +39,7 @@ def launches(monkeypatch):
             kind = "tensor" if "pack0_x" in names else "repair" if "lists" in names else "exact"
             named = dict(zip(names, arguments, strict=True))
             seen.append(
-                (kind, launch.programs, named | ({"lists": named["lists"].clone()} if kind == "repair" else {}))
+                (kind, launch.programs, named | ({"lists": named["lists"].clone()} if "lists" in names else {}))
             )
 
     monkeypatch.setattr(schedule.Launch, "through_jit", record)

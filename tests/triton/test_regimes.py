@@ -19,7 +19,7 @@ FLOAT, DOUBLE = torch.float32, torch.float64
 
 def listed(launches):
     """How many tiles the tensor cores gave up."""
-    return sum(int(arguments["lists"][:, 0].sum()) for kind, _, arguments in launches if kind == "repair")
+    return sum(int(arguments["lists"][:count, 0].sum()) for kind, count, arguments in launches if kind == "tensor")
 
 
 def check_sum(x, y=None, build=Gaussian, twin=oracle.gaussian, bandwidth=1.0):
@@ -116,13 +116,14 @@ def test_close_pairs_that_another_factor_picks_out(configure):
     assert_same_gradients(actual, expected, [ours], [theirs], FLOAT)
 
 
-def test_a_full_list_covers_all_later_tiles(configure, launches, monkeypatch):
-    monkeypatch.setattr(launch, "_LIST_ENTRIES", 2)
+def test_waves_bound_the_lists(configure, launches, monkeypatch):
+    monkeypatch.setattr(launch, "_LIST_ENTRIES", 14)
     configure((8, 0))
-    x, y, _ = make(32, 330, 9, FLOAT)
-    y[70], y[200] = x[0], x[1]
+    x, y, _ = make(130, 330, 9, FLOAT)
+    y[70], y[200], y[329] = x[0], x[100], x[129]
     check_sum(x, y, Laplace, oracle.laplace)
-    assert listed(launches) == 4
+    assert [programs for kind, programs, _ in launches if kind == "tensor"] == [2, 1]
+    assert listed(launches) == 3
 
 
 def test_outliers_leave_the_others_their_digits(configure):

@@ -21,7 +21,7 @@ class ExactWriter(Writer):
     column_axis = 0
 
     def __init__(self, variant: Variant, shape: Shape, repairs: Shape | None = None) -> None:
-        super().__init__(variant, shape)
+        super().__init__(variant, shape, repairs.rows // shape.rows if repairs else 1)
         self._wide_arguments: dict[Factor, str] = {}
         self._partial_sums: dict[tuple[int, ...], str] = {}
         if repairs:
@@ -39,8 +39,9 @@ class ExactWriter(Writer):
 
     def _walk_in_steps(self) -> None:
         """Column by column, each sum is one chain of fused multiply-adds. Only tiles at an edge pay for masks."""
-        loop, columns = self.loop, self.shape.columns
-        at_edge = f"if {self.is_edge('corner', diagonal=self.sweep.pairs != 'all')}"
+        loop, (rows, columns) = self.loop, self.shape[:2]
+        at_edge = f"if (m < corner + {columns})"
+        at_edge += f" | ((top + {rows} > corner) & (top < corner + {columns}))" * (self.sweep.pairs != "all")
         masked_steps = f"for left in range(corner, tl.minimum(corner + {columns}, m), {self.step})"
         whole_steps = f"for offset in tl.range(0, {columns}, {self.step}, loop_unroll_factor={UNROLL})"
         with loop.block(f"for corner in range(first, last, {columns})"):
@@ -64,18 +65,16 @@ class ExactWriter(Writer):
     @contextmanager
     def _listed_tiles(self, other: Shape) -> Iterator[None]:
         parts = other.columns // self.shape.columns
-        self.extra += ["lists", "capacity"]
+        self.extra.append("lists")
         self.before.add(
-            f"owner = (problem * ((n + {other.rows - 1}) // {other.rows}) + top // {other.rows}) * splits + split",
-            "lists += owner * (capacity + 1)",
+            f"lists += tl.program_id(0) // {other.rows // self.shape.rows} * (span + 1)",
             "listed = tl.load(lists).to(tl.int64)",
         )
-        with self.before.block("if listed == 0"):
+        with self.before.block("if (listed == 0) | (top >= n)"):
             self.before.add("return")
         with self.loop.block(f"for part in range(0, listed * {parts})"):
             self.loop.add(
-                f"beyond = tl.maximum(part // {parts} + 1 - capacity, 0)",
-                f"tile = tl.load(lists + (part // {parts} + 1 - beyond)).to(tl.int64) + beyond",
+                f"tile = tl.load(lists + (part // {parts} + 1)).to(tl.int64)",
                 f"left = tile * {other.columns} + part % {parts} * {self.shape.columns}",
             )
             yield

@@ -20,7 +20,7 @@ _LONGEST_SPAN = 2**16  # bounds the rounding of a wide output's plain float32 su
 _STREAMED_SPLITS = 16  # programs that run together then share few rows, which stay in the L2 cache
 _MOST_SHARED_SPLITS = 64  # beyond this, additions to one float32 cell would round too often
 _COPY_BYTES = 2**26
-_LIST_ENTRIES = 2**23
+_LIST_ENTRIES = 2**24
 
 _kernels = lru_cache(maxsize=4096)(Kernels)
 
@@ -56,10 +56,10 @@ def add_job(
 
     blocks = batch * -(-n // shape.rows)
     splits, span, private = _cut(kernels, shape, on_tensor_cores, blocks, batch * n, m, deterministic)
-    targets = list(shared)
+    parts, targets = shape.rows // block.rows if on_tensor_cores else 1, list(shared)
     if private:
         targets = [
-            _copies(schedule, output.reduction, target, splits, -(-n // min(shape.rows, block.rows)))
+            _copies(schedule, output.reduction, target, splits, -(-n // shape.rows) * parts)
             for output, target in zip(job.sweep.outputs, shared, strict=True)
         ]
     strides = [operand.stride for operand in inputs] if batched else []
@@ -67,18 +67,21 @@ def add_job(
     arguments += kernels.wide_widths + targets
 
     if on_tensor_cores:
-        lists: list[Any] = []
-        if any(key.argument == "distance" for key in kernels.layouts):
-            capacity = max(1, min(span, _LIST_ENTRIES // (blocks * splits)))
-            lists = [schedule.scratch((blocks * splits, capacity + 1), torch.int32), capacity]
         kernel, transposed = kernels.tensor
-        columns = [pack_columns(schedule, inputs[slot], dtype) for slot in transposed]
-        packs = _packs(schedule, kernels, inputs)
-        schedule.launch(kernel, blocks * splits, arguments + packs + lists + columns, shape.warps, shape.stages)
-        if lists:
-            schedule.launch(kernels.repair, batch * -(-n // block.rows) * splits, arguments + lists, block.warps)
+        packed = _packs(schedule, kernels, inputs) + [
+            pack_columns(schedule, inputs[slot], dtype) for slot in transposed
+        ]
+        is_judged = any(key.argument == "distance" for key in kernels.layouts)
+        # Each program may list all its tiles, so a huge sweep runs in waves.
+        wave = max(1, min(blocks * splits, _LIST_ENTRIES // (span + 1))) if is_judged else blocks * splits
+        lists = [schedule.scratch((wave, span + 1), torch.int32)] * is_judged
+        for first in range(0, blocks * splits, wave):
+            programs = min(wave, blocks * splits - first)
+            schedule.launch(kernel, programs, [first, *arguments, *lists, *packed], shape)
+            if is_judged:
+                schedule.launch(kernels.repair, programs * parts, [first, *arguments, *lists], block)
     else:
-        schedule.launch(kernels.exact(shape), blocks * splits, arguments, shape.warps)
+        schedule.launch(kernels.exact(shape), blocks * splits, [0, *arguments], shape)
     for target, copies in zip(shared, targets, strict=True):
         if copies is not target:
             schedule.call(_add_up, target, copies)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from torchkme._backends.triton.code import OPTIONS
+from torchkme._backends.triton.shapes import Shape
 
 _ALIGNMENT = 256
 _SCRATCH, _ZEROS = -2, -1  # the schedule's own two tensors follow those of the call
@@ -41,9 +42,11 @@ class Buffer(NamedTuple):
 
 
 class Launch:
-    def __init__(self, kernel: Any, programs: int, arguments: Sequence[Any], warps: int, stages: int) -> None:
+    def __init__(self, kernel: Any, programs: int, arguments: Sequence[Any], shape: Shape | None) -> None:
         self.kernel, self.programs, self.arguments = kernel, programs, list(arguments)
-        self.options = {"num_warps": warps, "num_stages": stages, **OPTIONS}
+        self.options: dict[str, Any] = {"num_stages": 1, **OPTIONS}
+        if shape:
+            self.options |= {"num_warps": shape.warps, "num_stages": shape.stages, "maxnreg": shape.registers or None}
         self.addresses = [(i, a.tensor, a.offset or 0) for i, a in enumerate(arguments) if isinstance(a, Buffer)]
         self.compiled: Callable[..., None] | None = None
 
@@ -82,8 +85,8 @@ class Schedule:
         yield
         self._used[_SCRATCH] = before
 
-    def launch(self, kernel: Any, programs: int, arguments: Sequence[Any], warps: int = 4, stages: int = 1) -> None:
-        self._steps.append(Launch(kernel, programs, arguments, warps, stages))
+    def launch(self, kernel: Any, programs: int, arguments: Sequence[Any], shape: Shape | None = None) -> None:
+        self._steps.append(Launch(kernel, programs, arguments, shape))
 
     def call(self, function: Callable[..., object], *buffers: Buffer) -> None:
         """A step in torch, where a few more microseconds do not matter."""

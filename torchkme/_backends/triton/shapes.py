@@ -14,6 +14,7 @@ class Shape(NamedTuple):
     stages: int = 1
     features: int = 0  # taken at a time from wide operands; 0 holds them whole
     step: int = 0  # columns taken at a time, if not the whole tile
+    registers: int = 0  # a cap for each thread, which lets more programs share a processor
 
 
 # By regime. Numbers are upper bounds on the summed widths of a sweep's operands.

@@ -13,7 +13,7 @@ import torch
 from torchkme._backends import profiles
 from torchkme._backends.terms import Factor
 from torchkme._backends.triton.code import Code
-from torchkme._backends.triton.functions import flat_radius
+from torchkme._backends.triton.functions import flat_radius, leading_rate, times
 from torchkme._backends.triton.packing import LEAST, ROW_MULTIPLE, TOP, Layout, Packed
 from torchkme._backends.triton.shapes import Shape
 from torchkme._backends.triton.sweeps import Output
@@ -22,6 +22,7 @@ from torchkme._backends.triton.writer import Variant, Writer, add_to
 # A squared distance below this share of its row's squared norm has lost too many bits. Only the row's norm is
 # needed: a column that close has much the same.
 _CANCELLATION_THRESHOLD = 1 / 8
+_LIFTED_TO = 4  # a higher power of 2 would cost the exponent more bits than it spares the small weights
 
 
 def pack_key(factor: Factor) -> Factor:
@@ -40,21 +41,57 @@ class TensorWriter(Writer):
         self.names = {key: f"pack{index}" for index, key in enumerate(layouts)}
         self.distances = [key for key in layouts if key.argument == "distance"]
         self.transposed: list[int] = []  # the slots whose `pack_columns` the kernel takes last
+        self.lifted = self._can_lift()
         self.check_finite()
         self._locate_packs()
-        with self.loop.block(f"for left in range(first, last, {shape.columns})"):
+        self._totals: dict[int, str] = {}
+        self._walk()
+
+    def _walk(self) -> None:
+        """First the tiles that need no mask, then the rest. A branch in one loop would cost moves and registers."""
+        loop, (rows, columns) = self.loop, self.shape[:2]
+        if not self.resident:  # beside so many products, masks cost nothing
+            with loop.block(f"for left in range(first, last, {columns})"):
+                return self._tile(edge=True)
+        has_diagonal = self.sweep.pairs != "all" or any(key.x == key.y for key in self.distances)
+        corner = f"top // {columns} * {columns}" if has_diagonal else "m"
+        self.before.add(
+            f"whole = tl.minimum(last + {columns - 1}, m) // {columns} * {columns}",
+            f"diagonal = tl.minimum(tl.maximum({corner}, first), whole)",
+            f"beyond = tl.minimum(tl.maximum({corner} + {max(rows, columns)}, first), whole)",
+        )
+        with loop.block(f"for visit in range(first, whole - (beyond - diagonal), {columns})"):
+            loop.add("left = visit" + " + tl.where(visit < diagonal, 0, beyond - diagonal)" * has_diagonal)
+            self._tile(edge=False)
+        with loop.block(
+            f"for visit in tl.range(diagonal, beyond + tl.maximum(last - whole, 0), {columns}, num_stages=1)"
+        ):
+            loop.add("left = visit + tl.where(visit < beyond, 0, whole - beyond)")
+            self._tile(edge=True)
+
+    def _tile(self, edge: bool) -> None:
+        self.masked = edge
+        if edge:
             self.start_tile()
-            self.products = {key: self._product(key) for key in layouts if key.x is not None}
-            self._prepare_factors()
-            diagonal = self.sweep.pairs != "all" or any(key.x == key.y for key in self.distances)
-            with self.loop.block(f"if {self.is_edge('left', diagonal)}"):
-                self._weigh(edge=True)
-            with self.loop.block("else"):
-                weights = self._weigh(edge=False)
-            self.masked = True
-            self._judge()
-            for index, output in enumerate(self.sweep.outputs):
-                (self._contract if self._is_packed(output) else self.reduce)(index, *weights[index])
+        self.products = {key: self._product(key) for key in self.layouts if key.x is not None}
+        self._judge()
+        for index, output in enumerate(self.sweep.outputs):
+            tile, scale = self.weights(output, edge)
+            if self._is_packed(output):
+                self._contract(index, self._off_diagonal(pack_key(output.points), tile), scale)
+            else:
+                self.reduce(index, tile, scale)
+
+    def _can_lift(self) -> bool:
+        """Whether the weights are one exponential, whose largest in a row is known from the nearest column."""
+        first, *others = self.sweep.factors
+        profile = profiles.decode(first.profile)
+        return (
+            (profile.family, len(profile.rates), first.x_offset, others) == ("exp", 1, None, [])
+            and pack_key(first) in self.distances
+            and self.variant.dtype is torch.float32
+            and {output.reduction for output in self.sweep.outputs} - {"total"} == {"gaps"}
+        )
 
     def _is_packed(self, output: Output) -> bool:
         return output.reduction in ("product", "gaps") and pack_key(output.points) in self.layouts
@@ -71,8 +108,8 @@ class TensorWriter(Writer):
                 f"{name}_restore += problem * {self.width(key.y)}",
             )
         if self.distances:
-            self.extra += ["lists", "capacity"]
-            self.before.add("lists += program * (capacity + 1)", "listed = tl.full((), 0, tl.int32)")
+            self.extra.insert(0, "lists")
+            self.before.add("lists += tl.program_id(0) * (span + 1)", "listed = tl.full((), 0, tl.int32)")
             with self.before.block("if first >= last"):
                 self.before.add("tl.store(lists, listed)", "return")
             self.after.add("tl.store(lists, listed)")
@@ -119,16 +156,6 @@ class TensorWriter(Writer):
         norms = self._along_columns(f"{self.names[key]}_y_norms + problem * padded_m")
         return self.loop.let(f"{norms} - 2 * {total or part}")
 
-    def _prepare_factors(self) -> None:
-        """Outside the branches: only there are loads prefetched, and Triton 3.6 needs a use of each product there."""
-        for factor in self.sweep.factors:
-            if pack_key(factor) not in self.layouts:
-                self.narrow_argument(factor)
-            elif factor.argument == "dot":
-                self.profile_input(factor)
-            if factor.y_offset is not None:
-                self.column(factor.y_offset, 0)
-
     def column(self, slot: int, k: Any) -> str:
         """From a padded transpose, whose loads are aligned and need no mask."""
         if slot not in self.transposed:
@@ -152,9 +179,11 @@ class TensorWriter(Writer):
         multiple += self._unit(key)
         if key.argument == "dot":
             return self.stretched(self.products[key], multiple)
-        norms = self.before.let(f"({self._norms(key)} * {self.stretch(multiple)})[:, None]")
-        tile = self.loop.let(f"{self.products[key]} * {self.stretch(multiple)} + {norms}")
-        return self._off_diagonal(key, tile)
+        norms, own = self.before.let(f"{self._norms(key)} * {self.stretch(multiple)}"), "0.0"
+        if self.lifted:
+            norms, own = f"({norms} + {self._lift()})", f"{self._lift()}[:, None]"
+        tile = self.loop.let(f"{self.products[key]} * {self.stretch(multiple)} + {norms}[:, None]")
+        return self._off_diagonal(key, tile, own)
 
     def _off_diagonal(self, key: Factor, tile: str, fill: str = "0.0") -> str:
         """A point's distance from itself is known, and must not be expanded."""
@@ -162,40 +191,29 @@ class TensorWriter(Writer):
             return tile
         return self.loop.let(f"tl.where({self.pairs_where('==')}, {fill}, {tile})")
 
-    def _weigh(self, edge: bool) -> list[tuple[str, str]]:
-        """Sets the variables that leave the branch: the weights, and how near each row's nearest column is."""
-        self.masked = edge
-        for key in self.distances:
-            tile = self._off_diagonal(key, self.products[key], 'float("inf")')
-            tile = f'tl.where(present[None, :], {tile}, float("inf"))' if edge else tile
-            self.loop.add(f"{self.names[key]}_nearest = tl.min({tile}, 1)")
-        weights = []
-        for index, output in enumerate(self.sweep.outputs):
-            tile, scale = self.weights(output, edge)
-            if self._is_packed(output):
-                self.loop.add(f"weights{index} = {self._off_diagonal(pack_key(output.points), tile)}")
-                if output.reduction == "gaps":
-                    self.loop.add(
-                        f"sums{index} = {super().row_sums(self._off_diagonal(pack_key(output.points), tile))}"
-                    )
-            elif self.is_plain_sum(output):
-                self.loop.add(f"sums{index} = {super().row_sums(tile)}")
-            else:
-                self.loop.add(f"weights{index} = {tile}")
-            weights.append((f"sums{index}" if self.is_plain_sum(output) else f"weights{index}", scale))
-        return weights
+    def _nearest(self, key: Factor) -> str:
+        """Each row's least ``|Y|^2 - 2 X.Y`` in this tile."""
+        tile = self._off_diagonal(key, self.products[key], 'float("inf")')
+        tile = f'tl.where({self.kept_pairs()}, {tile}, float("inf"))' if self.masked else tile
+        return self.loop.let(f"tl.min({tile}, 1)")
+
+    def _lift(self) -> str:
+        """The power of 2 that brings each row's largest exponential near 1. It joins the exponent for free."""
+        (factor,), key = self.sweep.factors, self.distances[0]
+        rate = times(self.scalar(factor.metric), leading_rate(profiles.decode(factor.profile)))
+        largest = f"({self._nearest(key)} + {self._norms(key)}) * {self.stretch(rate + self._unit(key))}"
+        return self.loop.let(f"tl.floor({_LIFTED_TO} - tl.maximum({largest}, {_LIFTED_TO - 126}))")
 
     def _judge(self) -> None:
-        """Lists the tile unless it is sound. Once the list is full, its last entry stands for all later tiles too."""
+        """Lists the tile unless it is sound."""
         if not self.distances:
             return
-        close = " | ".join(f"({self.names[key]}_nearest < {self._limit(key)})" for key in self.distances)
+        close = " | ".join(f"({self._nearest(key)} < {self._limit(key)})" for key in self.distances)
         self.loop.add(
-            "has_room = listed < capacity",
-            f"spoilt = tl.max(({close}).to(tl.int32), 0) > 0",
-            "sound = has_room & ~spoilt",
-            f"tl.store(lists + 1 + listed, left // {self.shape.columns}, has_room & spoilt)",
-            "listed += 1 - sound.to(tl.int32)",
+            f"spoilt = tl.max(({close}).to(tl.int32), 0)",
+            "sound = spoilt == 0",
+            f"tl.store(lists + 1 + listed, left // {self.shape.columns}, spoilt > 0)",
+            "listed += spoilt",
         )
 
     def _limit(self, key: Factor) -> str:
@@ -218,39 +236,49 @@ class TensorWriter(Writer):
         return f" & (lanes < tl.where(sound, {self.shape.rows}, 0))[:, None]" if self.distances else ""
 
     def row_sums(self, tile: str) -> str:
-        return self._if_sound(tile if tile.startswith("sums") else super().row_sums(tile), "0.0")
+        sums = super().row_sums(tile)
+        return self._if_sound(f"{sums} * {self._lowering()}" if self.lifted else sums, "0.0")
+
+    def _lowering(self) -> str:
+        return self.loop.let(f"tl.exp2(-{self._lift()})")
 
     def write_matrix(self, index: int, tile: str, scale: str, condition: str = "") -> None:
         super().write_matrix(index, tile, scale, self._sound_mask())
 
     def _contract(self, index: int, tile: str, scale: str) -> None:
         """Adds ``w Y`` to an output, or for gaps ``X sum(w) - w Y``."""
-        output = self.sweep.outputs[index]
+        output, is_new = self.sweep.outputs[index], index not in self._totals
         key, sign = pack_key(output.points), "-" if output.reduction == "gaps" else ""
+        if is_new:
+            zeros = f"tl.full({self.shape.rows, self.layouts[key].width}, 0, {self.real})"
+            self._totals[index] = self.before.variable(zeros) if self.resident else "0"
+        total, sums = self._totals[index], self.add_tile((index,), tile) if sign else ""
         pieces, unit = self._split(tile, self.layouts[key])
-        total = ""
         with self._chunks(self.loop, key) as features:
             part = f"{self._dot(pieces, self._pieces(self.loop, key, 'y', features))} * {sign}{unit}"
             if self.resident:
-                total = self.before.variable(f"tl.full({self.shape.rows, self.layouts[key].width}, 0, {self.real})")
                 self.loop.add(f"{total} = {self._if_sound(f'{total} + {part}', total)}")
             else:
                 self._commit_chunk(self.loop, index, features, part, scale, self._sound_mask())
-        if output.reduction == "gaps":
-            sums = self.add_tile((index,), f"sums{index}")
+        if is_new and sums:
             self.after.add("tl.debug_barrier()")  # other threads added to these cells in the loop: fixes the order
             with self._chunks(self.after, key) as features:
                 x = " + ".join(f"{piece}.to({self.real})" for piece in self._pieces(self.after, key, "x", features))
-                self._commit_chunk(self.after, index, features, f"({x}) * {sums}[:, None] + {total or 0}", scale)
-        elif self.resident:
-            self._commit_chunk(self.after, index, features, total, scale)
+                self._commit_chunk(self.after, index, features, f"({x}) * {sums}[:, None] + {total}", scale)
+        elif is_new and self.resident:
+            self._commit_chunk(
+                self.after, index, self.before.let(f"tl.arange(0, {self.layouts[key].width})"), total, scale
+            )
 
     def _split(self, tile: str, layout: Layout) -> tuple[list[str], str]:
         """The weights in the packed form, each row scaled on its own, and the rows' units."""
         if layout.dtype is torch.float64:
             return [tile], "1"
-        unit = self.loop.let(f"tl.maximum(tl.max(tl.abs({tile}), 1), {LEAST!r})[:, None] * {1 / TOP!r}")
-        scaled = self.loop.let(f"{tile} * (1 / {unit})")
+        if self.lifted:
+            scaled, unit = tile, f"{self._lowering()}[:, None]"
+        else:
+            unit = self.loop.let(f"tl.maximum(tl.max(tl.abs({tile}), 1), {LEAST!r})[:, None] * {1 / TOP!r}")
+            scaled = self.loop.let(f"{tile} * (1 / {unit})")
         pieces = [self.loop.let(f"{scaled}.to(tl.float16)")]
         if layout.pieces == 2:
             pieces.append(self.loop.let(f"({scaled} - {pieces[0]}.to(tl.float32)).to(tl.float16)"))

@@ -11,8 +11,9 @@ from torchkme._backends.triton.code import Code, jit
 from torchkme._backends.triton.shapes import NARROW, Shape
 from torchkme._backends.triton.sweeps import Output, Part, Sweep
 
-# The columns are cut into `splits` runs of `span` tiles. With `private` = 1 each program has its own targets.
-SIZES = ("n", "m", "batch", "splits", "span", "private", "coefficient")
+# A launch starts at `first_program`. The columns are cut into `splits` runs of `span` tiles. With `private` = 1 each
+# program has its own targets.
+SIZES = ("first_program", "n", "m", "batch", "splits", "span", "private", "coefficient")
 
 
 class Variant(NamedTuple):
@@ -40,7 +41,8 @@ class Writer:
 
     column_axis: int  # of a tile
 
-    def __init__(self, variant: Variant, shape: Shape) -> None:
+    def __init__(self, variant: Variant, shape: Shape, parts: int = 1) -> None:
+        """With several ``parts``, so many blocks of rows stand in the place of one program of another sweep."""
         self.variant, self.sweep, self.widths, self.shape = variant, variant.sweep, variant.widths, shape
         self.before, self.loop, self.after = Code("held"), Code("t"), Code("end")
         self.real = "tl.float64" if variant.dtype is torch.float64 else "tl.float32"
@@ -49,7 +51,7 @@ class Writer:
         self.extra: list[str] = []
         self.masked = True  # whether the tile at hand may pass the last column or meet the diagonal
         self._sums: dict[tuple[int, ...], str] = {}
-        self._locate()
+        self._locate(parts)
 
     def kernel(self) -> Any:
         slots = range(len(self.widths))
@@ -59,18 +61,18 @@ class Writer:
         arguments += [f"width{slot}" for slot in slots if self.widths[slot] > NARROW]
         arguments += [f"out{index}" for index in range(len(self.sweep.outputs))] + self.extra
         lines = [f"def sweep({', '.join(arguments)}):", *self.before.lines, *self.loop.lines, *self.after.lines, ""]
-        return jit("\n".join(lines), (*SIZES, *operands, *strides, "capacity"))
+        return jit("\n".join(lines), (*SIZES, *operands, *strides))
 
-    def _locate(self) -> None:
+    def _locate(self, parts: int) -> None:
         rows, columns = self.shape[:2]
         self.before.add(
             f"# {self.shape}",
-            "program = tl.program_id(0).to(tl.int64)",
-            f"programs = (n + {rows - 1}) // {rows} * splits",
+            f"program = first_program + tl.program_id(0) // {parts}",
+            f"programs = (n + {rows * parts - 1}) // {rows * parts} * splits",
             "problem = program // programs",
             "place = program % programs",
             "split = place % splits",
-            f"top = place // splits * {rows}",
+            f"top = (place // splits * {parts} + tl.program_id(0) % {parts}) * {rows}",
             f"lanes = tl.arange(0, {rows})",
             f"steps = tl.arange(0, {self.step})",
             "rows = top + lanes",
@@ -91,7 +93,8 @@ class Writer:
             if output.reduction in ("matrix", "new_matrix"):
                 self.before.add(f"out{index} += problem * n * m")
             elif output.reduction in ("total", "metric"):
-                self.before.add(f"out{index} += (place * private * batch + problem) * {self.output_width(output)}")
+                own = f"(place * {parts} + tl.program_id(0) % {parts})"
+                self.before.add(f"out{index} += ({own} * private * batch + problem) * {self.output_width(output)}")
             else:
                 self.before.add(f"out{index} += (split * private * batch + problem) * n * {self.output_width(output)}")
 
@@ -113,12 +116,6 @@ class Writer:
 
     def start_tile(self) -> None:
         self.loop.add(f"present = steps < tl.minimum(m - left, {self.step}).to(tl.int32)")
-
-    def is_edge(self, left: str, diagonal: bool) -> str:
-        """Whether the tile passes the last column or, if that matters, meets the diagonal."""
-        rows, columns = self.shape[:2]
-        ragged = f"(m < {left} + {columns})"
-        return f"{ragged} | ((top + {rows} > {left}) & (top < {left} + {columns}))" if diagonal else ragged
 
     def pairs_where(self, relation: str) -> str:
         """The tile of ``j relation i``, in 32 bits."""
@@ -229,14 +226,18 @@ class Writer:
         scale = self.before.let(functions.times("scale", constant) + self.scalar(output.gain) + metric)
         return (self._on_pairs(tile) if edge else tile), scale
 
+    def kept_pairs(self) -> str:
+        """The mask of the tile's pairs that the sweep covers."""
+        present = self.by_column("present")
+        if self.sweep.pairs == "all":
+            return present
+        relation = {"distinct": "!=", "upper": ">", "lower": "<", "half": ">="}[self.sweep.pairs]
+        return self.loop.let(f"{present} & {self.pairs_where(relation)}")
+
     def _on_pairs(self, tile: str) -> str:
-        kept = self.by_column("present")
-        if self.sweep.pairs != "all":
-            relation = {"distinct": "!=", "upper": ">", "lower": "<", "half": ">="}[self.sweep.pairs]
-            kept = self.loop.let(f"{kept} & {self.pairs_where(relation)}")
         if self.sweep.pairs == "half":
             tile = f"tl.where({self.pairs_where('==')}, {tile} * 0.5, {tile})"
-        return self.loop.let(f"tl.where({kept}, {tile}, 0.0)")
+        return self.loop.let(f"tl.where({self.kept_pairs()}, {tile}, 0.0)")
 
     # Sums.
 
