@@ -16,8 +16,8 @@ _LARGE_TILES = {
     "narrow": Shape(512, 256, 4, step=128),
     "block": Shape(64, 64, 4, features=64),
     "resident 256": Shape(128, 128, 32),
-    "streamed": Shape(128, 128, 32, features=128),
-    "double": Shape(128, 128, 32, features=128),
+    "streamed": Shape(128, 128, 32, features=128, group=256),
+    "double": Shape(128, 128, 32, features=128, group=256),
 }
 
 

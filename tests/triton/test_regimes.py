@@ -117,13 +117,30 @@ def test_close_pairs_that_another_factor_picks_out(configure):
 
 
 def test_waves_bound_the_lists(configure, launches, monkeypatch):
-    monkeypatch.setattr(launch, "_LIST_ENTRIES", 14)
+    monkeypatch.setattr(launch, "_WAVE_BYTES", 56)
     configure((8, 0))
     x, y, _ = make(130, 330, 9, FLOAT)
     y[70], y[200], y[329] = x[0], x[100], x[129]
     check_sum(x, y, Laplace, oracle.laplace)
     assert [programs for kind, programs, _ in launches if kind == "tensor"] == [2, 1]
     assert listed(launches) == 3
+
+
+@pytest.mark.parametrize("dtype", [FLOAT, DOUBLE])
+def test_wide_gradients_over_several_groups(configure, launches, dtype):
+    x, y, _ = make(40, 700, 130, dtype)
+    y[600] = x[0] + 1e-5
+    check_sum(x, y, Laplace, oracle.laplace)
+    assert listed(launches) == 1
+
+
+@pytest.mark.parametrize("d", [16, 130])
+def test_a_narrow_gaussian_keeps_the_digits_of_its_tiny_gradient(configure, d):
+    (x, y), (twin, _) = leaves(*make(40, 200, d, FLOAT)[:2])
+    bandwidth = torch.cdist(x, y).min().item() / 7
+    (actual,) = torch.autograd.grad(Gaussian(bandwidth)(x, y.detach()).sum(), x)
+    (expected,) = torch.autograd.grad(oracle.gaussian(twin, y.detach(), bandwidth).sum(), twin)
+    assert 0 < (actual - expected).norm() < 1e-4 * expected.norm() < 1e-10
 
 
 def test_outliers_leave_the_others_their_digits(configure):

@@ -85,10 +85,11 @@ class Kernels:
         return self._exact[shape]
 
     @cached_property
-    def tensor(self) -> tuple[Any, list[int]]:
-        """The kernel, and the slots that it takes transposed."""
+    def tensor(self) -> tuple[Any, list[int], list[Layout]]:
+        """The kernel, the slots that it takes transposed, and the layouts of the weights that it stores."""
         writer = TensorWriter(self.variant, self.tensor_shape, self.layouts)
-        return writer.kernel(), writer.transposed
+        stored = [self.layouts[pack_key(self.variant.sweep.outputs[index].points)] for index in writer.stores]
+        return writer.kernel(), writer.transposed, stored
 
     @cached_property
     def repair(self) -> Any:

@@ -20,7 +20,7 @@ _LONGEST_SPAN = 2**16  # bounds the rounding of a wide output's plain float32 su
 _STREAMED_SPLITS = 16  # programs that run together then share few rows, which stay in the L2 cache
 _MOST_SHARED_SPLITS = 64  # beyond this, additions to one float32 cell would round too often
 _COPY_BYTES = 2**26
-_LIST_ENTRIES = 2**24
+_WAVE_BYTES = 9 * 2**24
 
 _kernels = lru_cache(maxsize=4096)(Kernels)
 
@@ -67,24 +67,36 @@ def add_job(
     arguments += kernels.wide_widths + targets
 
     if on_tensor_cores:
-        kernel, transposed = kernels.tensor
-        packed = _packs(schedule, kernels, inputs) + [
-            pack_columns(schedule, inputs[slot], dtype) for slot in transposed
-        ]
-        is_judged = any(key.argument == "distance" for key in kernels.layouts)
-        # Each program may list all its tiles, so a huge sweep runs in waves.
-        wave = max(1, min(blocks * splits, _LIST_ENTRIES // (span + 1))) if is_judged else blocks * splits
-        lists = [schedule.scratch((wave, span + 1), torch.int32)] * is_judged
-        for first in range(0, blocks * splits, wave):
-            programs = min(wave, blocks * splits - first)
-            schedule.launch(kernel, programs, [first, *arguments, *lists, *packed], shape)
-            if is_judged:
-                schedule.launch(kernels.repair, programs * parts, [first, *arguments, *lists], block)
+        _add_tensor_sweep(schedule, kernels, inputs, arguments, blocks * splits, span)
     else:
         schedule.launch(kernels.exact(shape), blocks * splits, [0, *arguments], shape)
     for target, copies in zip(shared, targets, strict=True):
         if copies is not target:
             schedule.call(_add_up, target, copies)
+
+
+def _add_tensor_sweep(
+    schedule: Schedule, kernels: Kernels, inputs: Sequence[Buffer], arguments: list[Any], programs: int, span: int
+) -> None:
+    """Each program has scratch of its own, so a large sweep runs in waves that fill the processors evenly."""
+    (kernel, transposed, stored), shape, hardware = kernels.tensor, kernels.tensor_shape, kernels.hardware
+    own: list[tuple[int, torch.dtype]] = []
+    for layout in stored:
+        own += [(shape.rows * layout.pieces * shape.group, layout.dtype)]
+        own += [(shape.rows * shape.group // shape.columns, layout.real)]
+    is_judged = any(key.argument == "distance" for key in kernels.layouts)
+    own += [(span + 1, torch.int32)] * is_judged
+    bytes_each = hardware.processors * sum(count * dtype.itemsize for count, dtype in own)
+    wave = min(programs, max(1, _WAVE_BYTES // bytes_each) * hardware.processors) if own else programs
+    scratch = [schedule.scratch((wave, count), dtype) for count, dtype in own]
+    packs = _packs(schedule, kernels, inputs)
+    columns = [pack_columns(schedule, inputs[slot], kernels.variant.dtype) for slot in transposed]
+    block = hardware.table["block"]
+    for first in range(0, programs, wave):
+        count = min(wave, programs - first)
+        schedule.launch(kernel, count, [first, *arguments, *packs, *scratch, *columns], shape)
+        if is_judged:
+            schedule.launch(kernels.repair, count * shape.rows // block.rows, [first, *arguments, scratch[-1]], block)
 
 
 def _cut(

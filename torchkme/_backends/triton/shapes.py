@@ -15,6 +15,7 @@ class Shape(NamedTuple):
     features: int = 0  # taken at a time from wide operands; 0 holds them whole
     step: int = 0  # columns taken at a time, if not the whole tile
     registers: int = 0  # a cap for each thread, which lets more programs share a processor
+    group: int = 0  # columns whose weights a streamed sweep stores before it multiplies them out
 
 
 # By regime. Numbers are upper bounds on the summed widths of a sweep's operands.
@@ -29,8 +30,8 @@ _PORTABLE = {
     "resident 32": Shape(64, 64, 4, 3),
     "resident 64": Shape(64, 32, 4, 3),
     "resident 128": Shape(64, 32, 4, 2),
-    "streamed": Shape(128, 64, 8, 3, features=32),
-    "double": Shape(64, 32, 4, 2, features=16),
+    "streamed": Shape(128, 64, 8, 3, features=32, group=512),
+    "double": Shape(64, 32, 4, 2, features=16, group=256),
 }
 # Two small programs share a processor, so that one's exponentials overlap the other's products.
 _HOPPER = {
@@ -38,14 +39,15 @@ _HOPPER = {
     "resident 64": Shape(64, 64, 4, 3),
     "resident 128": Shape(64, 64, 4, 2),
     "resident 256": Shape(128, 32, 8, 2),
-    "streamed": Shape(128, 128, 8, 3, features=64),
-    "double": Shape(64, 32, 4, 2, features=16),
+    "streamed": Shape(128, 128, 8, 3, features=64, group=512),
+    "double": Shape(64, 32, 4, 2, features=16, group=256),
 }
 
 
 @dataclass(frozen=True, eq=False)
 class Hardware:
     table: dict[str, Shape]
+    processors: int
     programs: int  # that a launch aims for: so many that the last wave, and a triangle's uneven rows, cost little
     # Multiplications (n m d) below which packing for the tensor cores costs more launches than it saves.
     least_tensor_work: int = 2**28
@@ -54,7 +56,7 @@ class Hardware:
 
 def hardware(capability: tuple[int, int], processors: int) -> Hardware:
     tensor = _HOPPER if capability[0] == 9 else _PORTABLE if capability[0] >= 8 else {}
-    return Hardware(_EXACT | tensor, 16 * processors)
+    return Hardware(_EXACT | tensor, processors, 16 * processors)
 
 
 def smallest_fit(table: dict[str, Shape], family: str, width: int) -> str | None:

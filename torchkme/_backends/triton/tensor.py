@@ -42,17 +42,16 @@ class TensorWriter(Writer):
         self.distances = [key for key in layouts if key.argument == "distance"]
         self.transposed: list[int] = []  # the slots whose `pack_columns` the kernel takes last
         self.lifted = self._can_lift()
+        self.stores = [] if self.resident else [i for i, out in enumerate(self.sweep.outputs) if self._is_packed(out)]
         self.check_finite()
         self._locate_packs()
         self._totals: dict[int, str] = {}
-        self._walk()
+        self._stored: dict[int, str] = {}  # the scales of the outputs whose weights are stored
+        (self._walk if self.resident else self._walk_in_groups)()
 
     def _walk(self) -> None:
         """First the tiles that need no mask, then the rest. A branch in one loop would cost moves and registers."""
         loop, (rows, columns) = self.loop, self.shape[:2]
-        if not self.resident:  # beside so many products, masks cost nothing
-            with loop.block(f"for left in range(first, last, {columns})"):
-                return self._tile(edge=True)
         has_diagonal = self.sweep.pairs != "all" or any(key.x == key.y for key in self.distances)
         corner = f"top // {columns} * {columns}" if has_diagonal else "m"
         self.before.add(
@@ -68,6 +67,18 @@ class TensorWriter(Writer):
         ):
             loop.add("left = visit + tl.where(visit < beyond, 0, whole - beyond)")
             self._tile(edge=True)
+
+    def _walk_in_groups(self) -> None:
+        """A wide output fits in no registers. Storing a group's weights makes one addition to memory serve them all."""
+        loop, columns, group = self.loop, self.shape.columns, self.shape.group
+        with loop.block(f"for corner in range(first, last, {group})"):
+            end = loop.variable(f"tl.minimum(corner + {group}, last)")
+            with loop.block(f"for left in range(corner, {end}, {columns})"):
+                self._tile(edge=True)  # beside so many products, masks cost nothing
+            for index, scale in self._stored.items():
+                loop.add("tl.debug_barrier()")
+                self._contract_stored(index, end, scale)
+                loop.add("tl.debug_barrier()")
 
     def _tile(self, edge: bool) -> None:
         self.masked = edge
@@ -107,8 +118,15 @@ class TensorWriter(Writer):
                 f"{name}_y += problem * padded_m * {pitch}",
                 f"{name}_restore += problem * {self.width(key.y)}",
             )
+        for index in self.stores:
+            layout, (rows, columns) = self.layouts[pack_key(self.sweep.outputs[index].points)], self.shape[:2]
+            self.extra += [f"weights{index}", f"units{index}"]
+            self.before.add(
+                f"weights{index} += tl.program_id(0) * {rows * layout.pieces * self.shape.group}",
+                f"units{index} += tl.program_id(0) * {rows * self.shape.group // columns}",
+            )
         if self.distances:
-            self.extra.insert(0, "lists")
+            self.extra.append("lists")
             self.before.add("lists += tl.program_id(0) * (span + 1)", "listed = tl.full((), 0, tl.int32)")
             with self.before.block("if first >= last"):
                 self.before.add("tl.store(lists, listed)", "return")
@@ -248,46 +266,73 @@ class TensorWriter(Writer):
     def _contract(self, index: int, tile: str, scale: str) -> None:
         """Adds ``w Y`` to an output, or for gaps ``X sum(w) - w Y``."""
         output, is_new = self.sweep.outputs[index], index not in self._totals
-        key, sign = pack_key(output.points), "-" if output.reduction == "gaps" else ""
+        key = pack_key(output.points)
         if is_new:
             zeros = f"tl.full({self.shape.rows, self.layouts[key].width}, 0, {self.real})"
             self._totals[index] = self.before.variable(zeros) if self.resident else "0"
-        total, sums = self._totals[index], self.add_tile((index,), tile) if sign else ""
+        total, sums = self._totals[index], self.add_tile((index,), tile) if output.reduction == "gaps" else ""
         pieces, unit = self._split(tile, self.layouts[key])
-        with self._chunks(self.loop, key) as features:
-            part = f"{self._dot(pieces, self._pieces(self.loop, key, 'y', features))} * {sign}{unit}"
-            if self.resident:
-                self.loop.add(f"{total} = {self._if_sound(f'{total} + {part}', total)}")
-            else:
-                self._commit_chunk(self.loop, index, features, part, scale, self._sound_mask())
-        if is_new and sums:
+        unit = f"-{unit}" if sums else unit
+        if self.resident:
+            with self._chunks(self.loop, key) as features:
+                part = f"{self._dot(pieces, self._pieces(self.loop, key, 'y', features))} * {unit}[:, None]"
+            self.loop.add(f"{total} = {self._if_sound(f'{total} + {part}', total)}")
+        else:
+            self._store(index, pieces, unit, scale)
+        if is_new and (sums or self.resident):
             self.after.add("tl.debug_barrier()")  # other threads added to these cells in the loop: fixes the order
             with self._chunks(self.after, key) as features:
-                x = " + ".join(f"{piece}.to({self.real})" for piece in self._pieces(self.after, key, "x", features))
-                self._commit_chunk(self.after, index, features, f"({x}) * {sums}[:, None] + {total}", scale)
-        elif is_new and self.resident:
-            self._commit_chunk(
-                self.after, index, self.before.let(f"tl.arange(0, {self.layouts[key].width})"), total, scale
-            )
+                if sums:
+                    x = " + ".join(f"{half}.to({self.real})" for half in self._pieces(self.after, key, "x", features))
+                    total = f"({x}) * {sums}[:, None] + {total}"
+                self._commit_chunk(self.after, index, features, total, scale)
+
+    def _store(self, index: int, pieces: list[str], unit: str, scale: str) -> None:
+        group, place = self.shape.group, self.loop.let("tl.cast(left - corner, tl.int32)")
+        cells = f"weights{index} + {place} + (lanes[:, None] * {len(pieces) * group} + steps[None, :])"
+        for number, piece in enumerate(pieces):
+            self.loop.add(f"tl.store({cells} + {number * group}, {self._if_sound(piece, '0.0')})")
+        units = f"units{index} + {place} // {self.shape.columns} * {self.shape.rows} + lanes"
+        self.loop.add(f"tl.store({units}, {self._if_sound(unit, '0.0')})")
+        self._stored[index] = scale
+
+    def _contract_stored(self, index: int, end: str, scale: str) -> None:
+        key = pack_key(self.sweep.outputs[index].points)
+        loop, shape, count, width = self.loop, self.shape, self.layouts[key].pieces, self._padded_width(key)
+        across, depth = max(64, shape.columns), shape.features
+        with loop.block(f"for start in range(0, {width}, {across})"):
+            features = loop.variable(f"start + tl.arange(0, {across})")
+            total = loop.variable(f"tl.full({shape.rows, across}, 0, {self.real})")
+            with loop.block(f"for offset in range(0, ({end} - corner).to(tl.int32), {depth})"):
+                run = self.before.let(f"tl.arange(0, {depth})")
+                cells = f"weights{index} + offset + (lanes[:, None] * {count * shape.group} + {run}[None, :])"
+                weights = [loop.let(f"tl.load({cells} + {piece * shape.group})") for piece in range(count)]
+                cells = f"{self.names[key]}_y + (corner + offset) * ({count} * {width})"
+                cells += f" + ({run}[:, None] * ({count} * {width}) + {features}[None, :])"
+                live = f"{features}[None, :] < {width}, 0.0"
+                points = [loop.let(f"tl.load({cells} + {piece} * {width}, {live})") for piece in range(count)]
+                unit = f"tl.load(units{index} + offset // {shape.columns} * {shape.rows} + lanes)"
+                loop.add(f"{total} += {self._dot(weights, points)} * {unit}[:, None]")
+            self._commit_chunk(loop, index, features, total, scale)
 
     def _split(self, tile: str, layout: Layout) -> tuple[list[str], str]:
         """The weights in the packed form, each row scaled on its own, and the rows' units."""
         if layout.dtype is torch.float64:
-            return [tile], "1"
+            return [tile], self.before.let(f"tl.full(({self.shape.rows},), 1, tl.float64)")
         if self.lifted:
-            scaled, unit = tile, f"{self._lowering()}[:, None]"
+            scaled, unit = tile, self._lowering()
         else:
-            unit = self.loop.let(f"tl.maximum(tl.max(tl.abs({tile}), 1), {LEAST!r})[:, None] * {1 / TOP!r}")
-            scaled = self.loop.let(f"{tile} * (1 / {unit})")
+            unit = self.loop.let(f"tl.maximum(tl.max(tl.abs({tile}), 1), {LEAST!r}) * {1 / TOP!r}")
+            scaled = self.loop.let(f"{tile} * (1 / {unit})[:, None]")
         pieces = [self.loop.let(f"{scaled}.to(tl.float16)")]
         if layout.pieces == 2:
             pieces.append(self.loop.let(f"({scaled} - {pieces[0]}.to(tl.float32)).to(tl.float16)"))
         return pieces, unit
 
-    def _commit_chunk(self, code: Code, index: int, features: str, sums: str, scale: str, condition: str = "") -> None:
+    def _commit_chunk(self, code: Code, index: int, features: str, sums: str, scale: str) -> None:
         key = pack_key(self.sweep.outputs[index].points)
         live = code.let(f"{features} < {self.width(key.y)}")
         restore = f"(tl.load({self.names[key]}_restore + {features}, {live}, 0.0) * {self.narrowed(scale)})"
         cells = f"top * {self.width(key.y)} + (lanes[:, None] * {self.width(key.y)} + {features}[None, :])"
-        mask = f"inside[:, None] & {live}[None, :]{condition}"
+        mask = f"inside[:, None] & {live}[None, :]"
         code.add(add_to(index, cells, f"({sums}) * {restore}[None, :]", mask))
