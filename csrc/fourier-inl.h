@@ -1,4 +1,4 @@
-// Sums of cos(t.x) and sin(t.x) over points, from one projection that never leaves L1.
+// Weighted sums of cos(t.x) and sin(t.x) over points, from one projection that never leaves L1.
 
 // Panels of adjust(value, feature).
 template <class T, class Adjust>
@@ -19,6 +19,7 @@ struct FourierBlock {
   Span frequencies, points;
   // With s and c of the half angle: sin = 2 s c and cos = 1 - 2 s^2.
   Panels<T> squares, products;
+  double mass;
 
   void compute(const FourierCall& call, const Panels<T>& turns, Scratch& scratch) {
     const std::int64_t width = call.points.width;
@@ -26,6 +27,12 @@ struct FourierBlock {
         scratch, call.points, points, [&](T value, std::int64_t k) { return value - call.origin.row<const T>(0)[k]; });
     squares = zero_panels<T>(scratch, frequencies, 1);
     products = zero_panels<T>(scratch, frequencies, 1);
+    const std::int64_t count = (points.tiles - 1) * kTile + points.count(points.tiles - 1);
+    T* weights = scratch.take<T>(count);
+    mass = 0;
+    for (std::int64_t r = 0; r < count; ++r) {
+      mass += weights[r] = call.weights.address ? call.weights.row<const T>(0)[points.first_point(0) + r] : T(1);
+    }
     T *tile = scratch.take<T>(kTileSize), *second = scratch.take<T>(kTileSize);
     for (int i = 0; i < frequencies.tiles; ++i) {
       for (int j = 0; j < points.tiles; ++j) {
@@ -36,10 +43,11 @@ struct FourierBlock {
           sine.write(tile + at);
           cosine.write(second + at);
         }
-        add_over_rows(rows, squares[i],
-                      [=](int r, int c) { return load(tile + r * kTile + c) * load(tile + r * kTile + c); });
+        const T* weight = weights + j * kTile;
+        const auto weighted_sine = [=](int r, int c) { return load(tile + r * kTile + c) * weight[r]; };
+        add_over_rows(rows, squares[i], [=](int r, int c) { return weighted_sine(r, c) * load(tile + r * kTile + c); });
         add_over_rows(rows, products[i],
-                      [=](int r, int c) { return load(tile + r * kTile + c) * load(second + r * kTile + c); });
+                      [=](int r, int c) { return weighted_sine(r, c) * load(second + r * kTile + c); });
       }
     }
   }
@@ -47,9 +55,8 @@ struct FourierBlock {
   void commit(const Array& totals) const {
     const std::int64_t first = frequencies.first_point(0),
                        count = std::min<std::int64_t>(frequencies.tiles * kTile, totals.width - first);
-    const double rows = (points.tiles - 1) * kTile + points.count(points.tiles - 1);
     for (std::int64_t f = 0; f < count; ++f) {
-      totals.row<double>(0, 0)[first + f] += rows - 2.0 * squares.data[f];
+      totals.row<double>(0, 0)[first + f] += mass - 2.0 * squares.data[f];
       totals.row<double>(0, 1)[first + f] += 2.0 * products.data[f];
     }
   }

@@ -59,7 +59,8 @@ class Core {
 
   void fourier_sums(const Descriptions& descriptions, bool is_double, int threads) const {
     const std::vector<Array> all = arrays(descriptions, false);
-    target_.fourier_sums[is_double]({all[0], all[1], all[2], all[3]}, {parallel_for_, threads, check_signals});
+    const Array weights = all.size() > 4 ? all[4] : Array{};
+    target_.fourier_sums[is_double]({all[0], all[1], all[2], all[3], weights}, {parallel_for_, threads, check_signals});
   }
 
  private:

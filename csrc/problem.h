@@ -79,9 +79,10 @@ struct Call {
   std::int64_t batch;
 };
 
-// `totals` is float64 whatever the inputs are: its rows are the sums of cosines and of sines.
+// `totals` is float64 whatever the inputs are: its rows are the sums of cosines and of sines. Weights at address 0
+// are 1.
 struct FourierCall {
-  Array points, origin, frequencies, totals;
+  Array totals, points, origin, frequencies, weights;
 };
 
 // The entry points of one instruction set, indexed by "is float64".

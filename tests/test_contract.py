@@ -198,13 +198,16 @@ def test_median(backend, d):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("n", "count", "d"), [(0, 5, 2), (1, 1, 1), (1001, 131, 3), (130, 47, 70)])
-def test_fourier_sums(backend, n, count, d, dtype):
+@pytest.mark.parametrize("weighted", [False, True])
+def test_fourier_sums(backend, n, count, d, dtype, weighted):
     points, frequencies = DATA["offset"](n, d).to(dtype), 2 * torch.randn(count, d, dtype=dtype)
     origin = torch.full((d,), 1000, dtype=dtype)
     phases = (points.double() - 1000) @ frequencies.double().T
-    actual = kme._backends.get_backend(backend, points.device).fourier_sums(points, origin, frequencies)
+    weights = 2 * torch.rand(n, dtype=dtype) - 1 if weighted else None
+    actual = kme._backends.get_backend(backend, points.device).fourier_sums(points, origin, frequencies, weights)
+    column = weights.double()[:, None] if weighted else 1
     assert actual.dtype == torch.float64
-    assert_value(actual.to(dtype), torch.stack([phases.cos().sum(0), phases.sin().sum(0)]), n)
+    assert_value(actual.to(dtype), torch.stack([phases.cos() * column, phases.sin() * column]).sum(1), n)
 
 
 def test_same_bits_every_time(backend, request):

@@ -74,11 +74,13 @@ class CpuBackend(TiledBackend):
                 medians[index] = positive[middle]
         return torch.from_numpy(medians.reshape(values.shape[:-1]))
 
-    def fourier_sums(self, points: Tensor, origin: Tensor, frequencies: Tensor) -> Tensor:
+    def fourier_sums(
+        self, points: Tensor, origin: Tensor, frequencies: Tensor, weights: Tensor | None = None
+    ) -> Tensor:
         dtype = working_dtype(points)
-        inputs = [tensor.to(dtype).contiguous() for tensor in (points, origin, frequencies)]
+        given = [t.to(dtype).contiguous() for t in (points, origin, frequencies, weights) if t is not None]
         totals = points.new_zeros((2, len(frequencies)), dtype=torch.float64)
-        self.core.fourier_sums(_describe([*inputs, totals]), dtype == torch.float64, torch.get_num_threads())
+        self.core.fourier_sums(_describe([totals, *given]), dtype == torch.float64, torch.get_num_threads())
         return totals
 
 

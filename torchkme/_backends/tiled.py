@@ -80,18 +80,21 @@ class TiledBackend:
         return values.sort(descending=True).values.gather(-1, rank)[..., 0]
 
     @without_autocast
-    def fourier_sums(self, points: Tensor, origin: Tensor, frequencies: Tensor) -> Tensor:
-        """``sum_i cos(t.(x_i - origin))`` and the same with sin, for each frequency t.
+    def fourier_sums(
+        self, points: Tensor, origin: Tensor, frequencies: Tensor, weights: Tensor | None = None
+    ) -> Tensor:
+        """``sum_i w_i cos(t.(x_i - origin))`` and the same with sin, for each frequency t.
 
-        Shapes (n, d), (d,) and (f, d) give (2, f), in the widest dtype. There is no batch axis.
+        Shapes (n, d), (d,), (f, d) and (n,) give (2, f), in the widest dtype. Absent weights are 1.
         """
         dtype = working_dtype(points)
         origin, frequencies = origin.to(dtype), frequencies.to(dtype)
         totals = points.new_zeros((2, len(frequencies)), dtype=widest_dtype(points.device))
-        for chunk in points.split(max(1, _tile_edge(points) ** 2 // len(frequencies))):
-            phases = (chunk - origin) @ frequencies.T
-            totals[0] += phases.cos().sum(0)
-            totals[1] += phases.sin_().sum(0)
+        rows = max(1, _tile_edge(points) ** 2 // len(frequencies))
+        for start in range(0, len(points), rows):
+            phases = (points[start : start + rows] - origin) @ frequencies.T
+            for total, waves in zip(totals, (phases.cos(), phases.sin_()), strict=True):
+                total += (waves if weights is None else waves.mul_(weights[start : start + rows, None])).sum(0)
         return totals
 
 

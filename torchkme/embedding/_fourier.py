@@ -5,12 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchkme._autograd import Function
+from torchkme._autograd import Function, is_plain
 from torchkme._inputs import ArrayLike, as_comparable, widest_dtype
 from torchkme.embedding._embedding import Embedding, check_embedding
 from torchkme.embedding._values import as_tensor_like
 from torchkme.features import sample_frequencies
 from torchkme.features._fourier import frequency_count
+from torchkme.gram._fourier import fourier_sums
 
 _TILE_ENTRIES = {"cpu": 2**17}  # phases held at once: on the CPU, what stays in cache
 _DEVICE_TILE_ENTRIES = 2**24
@@ -33,7 +34,7 @@ def characteristic_function(mu: Embedding, frequencies: ArrayLike) -> Tensor:
     )
     origin = points.detach().mean(0)  # offset atoms would round their phases
     columns = weights.reshape(-1, len(atoms)).T
-    sums = _Waves.call(frequencies.to(weights.dtype), (points - origin).to(weights.dtype), columns + 0j)
+    sums = _Waves.call(frequencies.to(weights.dtype), (points - origin).to(weights.dtype), columns)
     turn = (1j * (frequencies * origin).sum(1)).exp().to(sums.dtype)
     values: Tensor = (sums.T * turn).reshape(*mu.batch_shape, -1)
     return values
@@ -60,14 +61,18 @@ def spectral_mmd2(
 
 
 class _Waves(Function):
-    """``exp(1j * a @ b.T) @ V`` a tile at a time. Its gradients are the same product, so all orders follow."""
+    """``exp(1j * a @ b.T) @ V``, fused or in tiles. Its gradients are the same product, so all orders follow."""
 
     generate_vmap_rule = True
 
     @staticmethod
     def forward(a: Tensor, b: Tensor, vectors: Tensor) -> Tensor:
+        if vectors.shape[1] == 1 and not vectors.is_complex() and is_plain([a, b, vectors]):
+            sums = fourier_sums(b, b.new_zeros(b.shape[1]), a, vectors[:, 0])
+            return sums.to(a.dtype.to_complex())[:, None]
         entries = _TILE_ENTRIES.get(a.device.type, _DEVICE_TILE_ENTRIES)
         rows = min(len(a), max(int(entries**0.5), entries // len(b)))
+        vectors = vectors + 0j
         parts = torch.cat([vectors.real, vectors.imag], 1)
         tiles = list(zip(b.split(entries // rows), parts.split(entries // rows), strict=True))
         with torch.autocast(a.device.type, enabled=False):
@@ -93,7 +98,7 @@ class _Waves(Function):
         return (
             _Waves._slope(a, b, pulled, vectors) if in_a else None,
             _Waves._slope(b, a, vectors, pulled) if in_b else None,
-            _Waves.call(b, a, pulled).conj() if in_vectors else None,
+            (torch.conj if vectors.is_complex() else torch.real)(_Waves.call(b, a, pulled)) if in_vectors else None,
         )
 
     @staticmethod

@@ -7,10 +7,10 @@ from torchkme._backends import choice, get_backend
 
 
 @torch.no_grad()
-def fourier_sums(points: Tensor, origin: Tensor, frequencies: Tensor) -> Tensor:
-    """``sum_i exp(1j t.(x_i - origin))`` for each frequency t, fused and detached. NaN if a point is not finite.
+def fourier_sums(points: Tensor, origin: Tensor, frequencies: Tensor, weights: Tensor | None = None) -> Tensor:
+    """``sum_i w_i exp(1j t.(x_i - origin))`` for each frequency t, fused and detached. NaN if a point is not finite.
 
-    Shapes (n, d), (d,) and (f, d) give (f,).
+    Shapes (n, d), (d,), (f, d) and (n,) give (f,). Absent weights are 1.
     """
-    cosines, sines = get_backend(choice.name, points.device).fourier_sums(points, origin, frequencies)
+    cosines, sines = get_backend(choice.name, points.device).fourier_sums(points, origin, frequencies, weights)
     return torch.complex(cosines, sines)

@@ -113,15 +113,15 @@ class FourierSketch(Sketch):
             return torch.cat([phases.cos(), phases.sin()], 1).mul_(self.state["amplitude"])
 
     def moments(self, points: Tensor, weights: Tensor | None = None) -> Tensor:
-        if weights is not None:
-            return super().moments(points, weights)
         points, origin, turn = self._centre(points)
         amplitude = self.state["amplitude"]
-        sums = fourier_sums(points, origin, self.state["frequencies"]) * torch.polar(amplitude, turn)
-        count = amplitude.new_full((1,), len(points))
+        sums = fourier_sums(points, origin, self.state["frequencies"], weights) * torch.polar(amplitude, turn)
+        mass = squared_mass = amplitude.new_full((1,), len(points))
+        if weights is not None:
+            mass, squared_mass = weights.sum(0, keepdim=True), weights.square().sum(0, keepdim=True)
         # A cosine's square and its sine's are only ever used together, and they add up to 1.
-        squares = (amplitude.square() * count / 2).expand(self.width)
-        return torch.cat([sums.real, sums.imag, count, squares, count]).view(2, -1)
+        squares = (amplitude.square() * squared_mass / 2).expand(self.width)
+        return torch.cat([sums.real, sums.imag, mass, squares, squared_mass]).view(2, -1)
 
     def variance(self, contributions: Tensor) -> Tensor:
         by_frequency = contributions.view(2, -1).sum(0)

@@ -16,7 +16,7 @@ from torchkme._backends.tiled import TiledBackend, contiguous_problems
 from torchkme._backends.triton import shapes
 from torchkme._backends.triton.launch import Settings, add_job
 from torchkme._backends.triton.schedule import Buffer, Schedule
-from torchkme._backends.triton.sweeps import FOURIER_JOBS, Job, dense_jobs, form_jobs, product_jobs, row_sum_jobs
+from torchkme._backends.triton.sweeps import Job, dense_jobs, form_jobs, fourier_jobs, product_jobs, row_sum_jobs
 from torchkme._inputs import working_dtype
 
 _FUSED = frozenset({"distance", "cross", "dot"})
@@ -69,11 +69,16 @@ class TritonBackend(TiledBackend):
         self._run(jobs, operands, [matrix], dtype)
         return matrix
 
-    def fourier_sums(self, points: Tensor, origin: Tensor, frequencies: Tensor) -> Tensor:
+    def fourier_sums(
+        self, points: Tensor, origin: Tensor, frequencies: Tensor, weights: Tensor | None = None
+    ) -> Tensor:
         dtype = working_dtype(points)
         totals = points.new_zeros((2, len(frequencies)), dtype=torch.float64)
-        for chunk in points.split(max(1, _FOURIER_BYTES // (max(16, points.shape[1]) * dtype.itemsize))):
-            self._run(FOURIER_JOBS, [frequencies, chunk, origin], [totals], dtype, stacked=True)
+        rows = max(1, _FOURIER_BYTES // (max(16, points.shape[1]) * dtype.itemsize))
+        for start in range(0, len(points), rows):
+            operands = [frequencies, points[start : start + rows], origin]
+            operands += [] if weights is None else [weights[start : start + rows, None]]
+            self._run(fourier_jobs(weights is not None), operands, [totals], dtype, stacked=True)
         return totals
 
     def _run(

@@ -5,7 +5,7 @@ Sums along the other axis would cross threads, so a gradient on the y side is a 
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Literal, NamedTuple, TypeAlias
 
 from torchkme._backends.profiles import IDENTITY
@@ -95,6 +95,15 @@ def form_jobs(plan: Plan, wanted: tuple[int, ...]) -> tuple[Job, ...]:
     return tuple(jobs)
 
 
+@cache
+def fourier_jobs(weighted: bool) -> tuple[Job, ...]:
+    """The operands are the frequencies, the points, the origin and any weights; the targets the cosines and sines."""
+    total = Output("product", (), points=Factor("dot", IDENTITY, None, 3)) if weighted else Output("rows", ())
+    outputs = total._replace(parts=(("cos", 0),)), total._replace(parts=(("sin", 0),))
+    sweep = Sweep((Factor("dot", IDENTITY, 0, 1),), outputs, "all", None, origin=2)
+    return (Job(sweep, tuple(range(3 + weighted)), (0, 1), 1),)
+
+
 def _values(term: Term, without: int | None = None) -> tuple[Part, ...]:
     return tuple([("value", index) for index in range(len(term.factors)) if index != without])
 
@@ -135,8 +144,3 @@ def _job(term: Term, outputs: Sequence[tuple[int, Output]], halved: bool = False
         sweep = sweep._replace(pairs="half" if term.pairs == "all" else "upper")
     targets = tuple([target for target, _ in outputs])
     return Job(sweep, tuple(slots), targets, term.coefficient * (2 if halved else 1))
-
-
-_WAVES = Output("rows", (("cos", 0),)), Output("rows", (("sin", 0),))
-# Its operands are the frequencies, the points and the origin; its targets the cosines and the sines.
-FOURIER_JOBS = (Job(Sweep((Factor("dot", IDENTITY, 0, 1),), _WAVES, "all", None, origin=2), (0, 1, 2), (0, 1), 1),)
