@@ -16,9 +16,10 @@ from torchkme.gram import LazyGram
 from torchkme.gram._centring import centring_offsets
 from torchkme.significance._shuffles import quadratic_forms
 from torchkme.stream._centred import centrable, centred
+from torchkme.stream._rows import spans
 
 _FEWEST_ROWS_TO_FACTOR, _HIGHEST_RANK = 256, 256
-_MOST_STORED_ENTRIES = 2**23
+_MOST_STORED_ENTRIES, _BAND_ENTRIES = 2**23, 2**18
 # Costs in floating-point operations of a matrix product: one kernel profile, and moving one number.
 _PROFILE_COST, _GATHER_COST = 40, 100
 
@@ -38,7 +39,7 @@ def cheapest_alignment(left: LazyGram, right: LazyGram) -> Alignment:
     options: list[tuple[float, Callable[[], Alignment]]] = []
     options.append((n**2 * (_pair_cost(left) + _pair_cost(right)) / 2, lambda: _fused(left, right)))
     if n**2 <= _MOST_STORED_ENTRIES:
-        options.append((n**2 * 2 * _GATHER_COST, lambda: _stored(left, right, dtype)))
+        options.append((n**2 * _GATHER_COST, lambda: _stored(left, right, dtype)))
     high, low = factors
     if low is not None:
         options.append((n**2 * ranks[1], lambda: _one_factor(left, low)))
@@ -54,13 +55,23 @@ def _fused(left: LazyGram, right: LazyGram) -> Alignment:
 
 
 def _stored(left: LazyGram, right: LazyGram, dtype: torch.dtype) -> Alignment:
+    """Over one triangle, in bands of rows that stay in cache."""
     K, L = [_doubly_centred(gram).to_dense().to(dtype) for gram in (left, right)]
+    n = len(K)
+    K = K.triu(1).add_(K.triu())
+    bands = spans(n, max(1, _BAND_ENTRIES // n) if K.is_cpu else n)
+    rows, entries = K.new_empty(0), K.new_empty(0)  # reused, as fresh pages would cost more than the work
 
     def compute(orders: Tensor) -> Tensor:
-        permuted = L[orders].gather(2, orders[:, None].expand(-1, len(L), -1))
-        return permuted.mul_(K).sum(2).sum(1, dtype=torch.float64)
+        totals = orders.new_zeros(len(orders), dtype=torch.float64)
+        for band in bands:
+            torch.index_select(L, 0, orders[:, band].flatten(), out=rows.resize_(0))
+            columns = orders[:, None, band.start :].expand(-1, band.stop - band.start, -1)
+            torch.gather(rows.view(len(orders), -1, n), 2, columns, out=entries.resize_(0))
+            totals += entries.mul_(K[band, band.start :]).sum(2).sum(1, dtype=torch.float64)
+        return totals
 
-    return Alignment(compute, 8 * K.numel())  # small batches stay in cache
+    return Alignment(compute, 8 * n * bands[0].stop)
 
 
 def _one_factor(left: LazyGram, factor: Tensor) -> Alignment:

@@ -25,6 +25,8 @@ _RANKS = (32, 64, 128, 256, 512, 1024, 2048, 4096)
 _FACTOR_ELEMENTS, _CHUNK_ELEMENTS = 2**24, 2**20
 _PROBE_ROWS = 16381  # a prime, so that they differ from the rows that the pivots come from
 _HARDEST_ROWS = 256
+_TRIAL_OVERHEAD, _CHEAP_TRIAL = 3e8, 0.01  # in operations; as a share of the exact sum
+_QUICKENING = 1.5  # of the fall in log width, with each doubling of the rank; a Gaussian's in 2 dimensions is 1.4
 _MARGIN = 0.7  # the share of atol to aim for, as the probe only estimates the width
 
 
@@ -83,6 +85,8 @@ def mmd2_bounds(x: ArrayLike, y: ArrayLike, kernel: Kernel | None = None, atol: 
             if bounds.upper - bounds.lower <= atol:
                 return bounds
             aim /= 2
+        elif problem.is_hopeless(widths, aim):
+            break
         hardest = torch.cat([hardest, missed])  # rare rows escape subsamples, so those found may be pivots next time
     return problem.exact()
 
@@ -101,9 +105,26 @@ class _Problem:
         self.exact_error = 4 * self.entry_error + self.rows * _EPS * self.largest  # of the plain sum
 
     def is_worth_trying(self, rank: int) -> bool:
-        """Counts floating-point operations, at 40 for a kernel's profile and 3e8 for the overhead of a trial."""
-        pair, visited = 2 * self.dimension + 40, self.rows + self._pool_size(rank) + min(self.rows, _PROBE_ROWS)
-        return visited * rank * (rank + pair + 60) + 3e8 < self.rows**2 / 2 * pair
+        return self._trial_cost(rank) < self._exact_cost()
+
+    def is_hopeless(self, widths: Tensor, aim: float) -> bool:
+        """Whether no rank worth trying would reach the aim, even if the widths fell ever faster from here."""
+        rank, width = len(widths), widths[-1].item() if len(widths) else 0.0
+        if not width or self._trial_cost(2 * rank) < _CHEAP_TRIAL * self._exact_cost():
+            return False
+        drop = math.log(widths[rank // 2].item() / width)
+        while self.is_worth_trying(rank := 2 * rank):
+            drop *= _QUICKENING
+            width *= math.exp(-drop)
+        return width > aim
+
+    def _exact_cost(self) -> float:
+        """In floating-point operations, at 40 for a kernel's profile."""
+        return self.rows**2 / 2 * (2 * self.dimension + 40)
+
+    def _trial_cost(self, rank: int) -> float:
+        visited = self.rows + self._pool_size(rank) + min(self.rows, _PROBE_ROWS)
+        return visited * rank * (rank + 2 * self.dimension + 100) + _TRIAL_OVERHEAD
 
     def pivots(self, rank: int, hardest: Tensor) -> Tensor:
         pool = torch.cat([spread_rows(self._pool_size(rank), self.rows, self.gram.device), hardest])
