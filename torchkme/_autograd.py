@@ -46,6 +46,10 @@ def is_plain(tensors: Sequence[Tensor]) -> bool:
     return True
 
 
+def under_torch_func() -> bool:
+    return torch._C._are_functorch_transforms_active()
+
+
 def is_transformed() -> bool:
     """Whether ``torch.compile``, ``torch.func`` or forward mode is at work."""
     return (
@@ -102,6 +106,11 @@ def saved_primals(ctx: Any) -> Iterator[list[Tensor]]:
     """
     with forward_ad._set_fwd_grad_enabled(True):
         yield [forward_ad.unpack_dual(tensor).primal for tensor in ctx.saved_tensors]
+
+
+def by_problem(gradient: Tensor, upstream: Tensor) -> Tensor:
+    """Each problem's gradient times its own upstream number."""
+    return gradient * (upstream[(..., *[None] * (gradient.ndim - upstream.ndim))] if upstream.ndim else upstream)
 
 
 def batch_first(info: Any, axes: Sequence[int | None], tensors: Sequence[Tensor]) -> list[Tensor]:

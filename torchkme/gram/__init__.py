@@ -4,7 +4,7 @@ from torchkme._backends.profiles import IDENTITY, Profile
 from torchkme._backends.terms import Factor, Pairs, Term, Terms
 from torchkme.gram._algebra import averaged, multiplied, restricted, scaled, weighted, widened
 from torchkme.gram._centring import centred, centring_offsets, offset_factor
-from torchkme.gram._first_order import value_and_gradients, with_shortcut
+from torchkme.gram._first_order import value_and_gradients, with_shortcut, with_tensor_shortcut
 from torchkme.gram._lazy import LazyGram
 from torchkme.gram._median import median_distance, spread_rows
 from torchkme.gram._reductions import dense, form, product
@@ -33,4 +33,5 @@ __all__ = [
     "weighted",
     "widened",
     "with_shortcut",
+    "with_tensor_shortcut",
 ]

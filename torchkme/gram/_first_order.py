@@ -6,20 +6,23 @@ first derivative offers it as a *shortcut*. Its plain *formula* still serves all
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
-from torchkme._autograd import is_plain, is_transformed
+from torchkme._autograd import Function, by_problem, is_plain, is_transformed, tracked
 from torchkme._backends import choice, use_backend
 from torchkme._backends.terms import Terms, encode, pack, plan_of, to_tensors
 from torchkme.gram._ops import run_form
 
-# (*matrices) -> value
+# (*inputs) -> value
 Formula: TypeAlias = Callable[..., Tensor]
-# (wanted operands, *matrices) -> the value, then its gradient in each wanted operand
+# (wanted tensors, *inputs) -> the value, then its gradient in each wanted tensor
 Shortcut: TypeAlias = Callable[..., Sequence[Tensor]]
+# (operands, their known gradients) -> the same gradients, differentiable
+Lift: TypeAlias = Callable[[Sequence[Tensor], Sequence[Tensor]], Sequence[Tensor]]
 
 
 def with_shortcut(formula: Formula, shortcut: Shortcut, *matrices: Terms) -> Tensor:
@@ -27,11 +30,29 @@ def with_shortcut(formula: Formula, shortcut: Shortcut, *matrices: Terms) -> Ten
     if is_transformed():
         return formula(*matrices)
     rows, operands = pack([term for matrix in matrices for term in matrix])
-    if not is_plain(operands):
-        return formula(*matrices)
-    if not torch.is_grad_enabled():
-        return shortcut([], *matrices)[0]
-    value: Tensor = _FirstOrder.apply(formula, shortcut, matrices, rows, *operands)
+
+    def of_operands(*operands: Tensor) -> Tensor:
+        terms = iter(to_tensors(plan_of(encode(rows)).terms, operands))
+        return formula(*[tuple([next(terms) for _ in range(length)]) for length in lengths])
+
+    lengths = [len(matrix) for matrix in matrices]
+    return with_tensor_shortcut(of_operands, lambda wanted, *_: shortcut(wanted, *matrices), *operands)
+
+
+def with_tensor_shortcut(formula: Formula, shortcut: Shortcut, *operands: Tensor) -> Tensor:
+    """``formula(*operands)``, for operands that are different tensors."""
+    if is_transformed() or not is_plain(operands):
+        return formula(*operands)
+    wanted, backend = tracked(operands), choice.name
+    compute = partial(shortcut, [operands[slot] for slot in wanted], *operands)
+
+    def lift(operands: Sequence[Tensor], known: Sequence[Tensor]) -> Sequence[Tensor]:
+        # One operand may descend from another. Fresh aliases keep autograd from following that path here too.
+        aliases = [operand.view_as(operand) for operand in operands]
+        with use_backend(backend):
+            return torch.autograd.grad(formula(*aliases), [aliases[slot] for slot in wanted], create_graph=True)
+
+    value: Tensor = KnownGradients.call_plain((compute, wanted, lift), *operands) if wanted else compute()[0]
     return value
 
 
@@ -45,33 +66,26 @@ def value_and_gradients(terms: Terms, wanted: Sequence[Tensor], nonnegative: boo
     return run_form(encode(rows), choice.name, [slots[id(tensor)] for tensor in wanted], nonnegative, operands)
 
 
-class _FirstOrder(torch.autograd.Function):
+class KnownGradients(Function):
+    """A value computed together with its gradients in the wanted operands. Only second derivatives call ``lift``.
+
+    One output and a short backward pass save an eighth of a small loss.
+    """
+
     @staticmethod
     def forward(
-        ctx: Any, formula: Formula, shortcut: Shortcut, matrices: Sequence[Terms], rows: Any, *operands: Tensor
+        ctx: Any, known: tuple[Callable[[], Sequence[Tensor]], Sequence[int], Lift], *operands: Tensor
     ) -> Tensor:
-        ctx.wanted = [slot for slot, needed in enumerate(ctx.needs_input_grad[4:]) if needed]
-        value, *gradients = shortcut([operands[slot] for slot in ctx.wanted], *matrices)
-        ctx.formula, ctx.rows, ctx.backend = formula, rows, choice.name
-        ctx.lengths, ctx.count = [len(matrix) for matrix in matrices], len(operands)
-        ctx.save_for_backward(*operands, *gradients)
+        compute, ctx.wanted, ctx.lift = known
+        value, *gradients = compute()
+        ctx.save_for_backward(*gradients, *operands)
         return value
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        saved = ctx.saved_tensors
-        if torch.is_grad_enabled():
-            gradients = _differentiable_gradients(ctx, saved[: ctx.count], upstream)
-        else:
-            gradients = [gradient * upstream for gradient in saved[ctx.count :]]
-        by_slot = dict(zip(ctx.wanted, gradients, strict=True))
-        return None, None, None, None, *[by_slot.get(slot) for slot in range(ctx.count)]
-
-
-def _differentiable_gradients(ctx: Any, operands: Sequence[Tensor], upstream: Tensor) -> Sequence[Tensor]:
-    # One operand may descend from another. Fresh aliases keep autograd from following that path here too.
-    aliases = [operand.view_as(operand) for operand in operands]
-    terms = iter(to_tensors(plan_of(encode(ctx.rows)).terms, aliases))
-    with use_backend(ctx.backend):
-        value = ctx.formula(*[tuple([next(terms) for _ in range(length)]) for length in ctx.lengths])
-    return torch.autograd.grad(value, [aliases[slot] for slot in ctx.wanted], upstream, create_graph=True)
+        saved, count = ctx.saved_tensors, len(ctx.wanted)
+        gradients = ctx.lift(saved[count:], saved[:count]) if torch.is_grad_enabled() else saved
+        results: list[Tensor | None] = [None] * (1 + len(saved) - count)
+        for slot, gradient in zip(ctx.wanted, gradients, strict=False):
+            results[1 + slot] = by_problem(gradient, upstream)
+        return tuple(results)

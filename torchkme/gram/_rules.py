@@ -10,16 +10,18 @@ and (Hessian) t is the gradient of the form of dP.
 """
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from itertools import compress
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from torchkme._autograd import Function, batch_first, is_plain, is_transformed, saved_primals, tracked
+from torchkme._autograd import Function, batch_first, by_problem, is_plain, is_transformed, saved_primals, tracked
 from torchkme._backends.profiles import IDENTITY
 from torchkme._backends.terms import Factor, Term, encode, plan_of
 from torchkme.gram._centring import centring_offsets, with_offsets
+from torchkme.gram._first_order import KnownGradients
 from torchkme.gram._ops import dense_op, form_op, library, product_op, run_form
 from torchkme.gram._tangents import differentiate
 
@@ -37,11 +39,14 @@ def dense(spec: str, backend: str, *operands: Tensor) -> Tensor:
 def form(spec: str, backend: str, nonnegative: bool, *operands: Tensor) -> Tensor:
     """The gradients that autograd will ask for are computed now, in the same sweep."""
     wanted = _Slots(tracked(operands))
-    if wanted and not is_transformed() and is_plain(operands):
-        value: Tensor = _EagerForm.call_plain((spec, backend, wanted, nonnegative), *operands)
-    else:
-        value = _Form.on(operands, spec, backend, wanted, nonnegative)[0]
-    return value
+    if not wanted or is_transformed() or not is_plain(operands):
+        return cast(Tensor, _Form.on(operands, spec, backend, wanted, nonnegative)[0])
+
+    def lift(operands: Sequence[Tensor], known: Sequence[Tensor]) -> Any:
+        return _KnownForm.call(spec, backend, wanted, known, *operands)[1:]
+
+    compute = partial(run_form, spec, backend, wanted, nonnegative, operands)
+    return cast(Tensor, KnownGradients.call_plain((compute, wanted, lift), *operands))
 
 
 class _Slots(tuple[int, ...]):
@@ -51,11 +56,6 @@ class _Slots(tuple[int, ...]):
 def _by_slot(values: Sequence[Any]) -> dict[int, Any]:
     """The entries that are present: tangents that are not None, flags that are true."""
     return {slot: value for slot, value in enumerate(values) if value is not None and value is not False}
-
-
-def _by_problem(gradient: Tensor, upstream: Tensor) -> Tensor:
-    """Each problem's gradient times its own upstream number."""
-    return gradient * (upstream[(..., *[None] * (gradient.ndim - upstream.ndim))] if upstream.ndim else upstream)
 
 
 def _gradients(
@@ -179,7 +179,7 @@ class _Form(Function):
             if needed != ctx.wanted:
                 gradients = _gradients(plan_of(ctx.spec).terms, ctx.backend, needed, operands).values()
             for slot, gradient in zip(needed, gradients, strict=True):
-                results[slot] = _by_problem(gradient, upstream)
+                results[slot] = by_problem(gradient, upstream)
         if any(tangent is not None for tangent in second):
             tangents = {ctx.wanted[index]: tangent for index, tangent in _by_slot(second).items()}
             for slot, part in _hessian_product(ctx.spec, ctx.backend, needed, operands, tangents).items():
@@ -205,28 +205,6 @@ class _Form(Function):
         more = _Slots(sorted({*wanted, *tracked(batched)}))
         value, *gradients = _Form.call(spec, backend, more, nonnegative, *batched)
         return (value, *[gradients[more.index(slot)] for slot in wanted]), 0
-
-
-class _EagerForm(Function):
-    """The form in a plain training step. Its one output and short backward pass save an eighth of a small loss."""
-
-    @staticmethod
-    def forward(ctx: Any, settings: tuple[str, str, _Slots, bool], *operands: Tensor) -> Tensor:
-        value, *gradients = run_form(*settings, operands)
-        ctx.settings, ctx.count = settings, len(operands)
-        ctx.save_for_backward(*operands, *gradients)
-        return value
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        saved, (spec, backend, wanted, _) = ctx.saved_tensors, ctx.settings
-        gradients = saved[ctx.count :]
-        if torch.is_grad_enabled():
-            _, *gradients = _KnownForm.call(spec, backend, wanted, gradients, *saved[: ctx.count])
-        results: list[Tensor | None] = [None] * (1 + ctx.count)
-        for slot, gradient in zip(wanted, gradients, strict=True):
-            results[1 + slot] = _by_problem(gradient, upstream)
-        return tuple(results)
 
 
 class _KnownForm(_Form):

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from torchkme._autograd import under_torch_func
 from torchkme._inputs import ArrayLike, as_comparable, as_floating, as_sample, as_tensor, on_device
 from torchkme.gram import LazyGram, Terms, multiplied, scaled
 
@@ -111,7 +112,7 @@ def register_positive(module: nn.Module, attribute: str, value: ArrayLike | floa
         value = torch.ones((), dtype=torch.float64) * value
     elif not isinstance(value, Tensor):
         value = as_tensor(np.asarray(value, dtype=np.float64))
-    traced = torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
+    traced = torch.compiler.is_compiling() or under_torch_func()
     if not traced and not (value.isfinite() & (value > 0)).all():
         raise ValueError(f"{name} must be positive and finite, got {value.tolist()}.")
     if isinstance(value, nn.Parameter):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
+from torchkme._autograd import under_torch_func
 from torchkme._inputs import ArrayLike, as_paired, as_tensor, check_finite
 from torchkme.kernels import Kernel
 from torchkme.kernels._arguments import frozen
@@ -149,7 +150,7 @@ def check_ridge(value: Any, name: str = "ridge") -> Tensor | float:
     """A number, or a scalar tensor that keeps its place in the graph."""
     if isinstance(value, str) or as_tensor(value).numel() != 1:
         raise ValueError(f"{name} must be a single number, got {value!r}.")
-    traced = isinstance(value, Tensor) and torch._C._are_functorch_transforms_active()
+    traced = isinstance(value, Tensor) and under_torch_func()
     if not traced and not 0 <= value < math.inf:
         raise ValueError(f"{name} must be finite and not negative, got {value}.")
     return value if isinstance(value, Tensor) else float(value)

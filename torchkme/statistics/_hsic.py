@@ -67,7 +67,7 @@ def hsic(
         column = as_probabilities(weights, x, "weights")[:, None]
         return _weighted_inner(_gram(kernel_x, x), _gram(kernel_y, y), column, positive, reducer)
     if _both_linear(kernel_x, kernel_y) and not distributed and min(x.shape[1], y.shape[1]) <= x.shape[0]:
-        return linear_hsic([x, y], [(0, 1)], unbiased)[0]
+        return linear_hsic(x, y, unbiased)
     return centred_inner(_gram(kernel_x, x), _gram(kernel_y, y), unbiased, positive and not unbiased, reducer)
 
 
@@ -89,11 +89,10 @@ def cka(
     x, y = reducer.gather(x=x, y=y)
     x, y = as_paired(x, y, min_rows=4 if unbiased else 1)
     kernel_x, kernel_y = kernel_or_default(kernel_x, "kernel_x"), kernel_or_default(kernel_y, "kernel_y")
+    if _both_linear(kernel_x, kernel_y) and not distributed and max(x.shape[1], y.shape[1]) <= x.shape[0]:
+        return linear_hsic(x, y, unbiased, normalised=True)
     # Constant input leaves rounding over rounding, so it is recognised on the points.
     constant = (x == x[:1]).all() | (y == y[:1]).all()
-    if _both_linear(kernel_x, kernel_y) and not distributed and max(x.shape[1], y.shape[1]) <= x.shape[0]:
-        joint, xx, yy = linear_hsic([x, y], [(0, 1), (0, 0), (1, 1)], unbiased)
-        return _normalised(joint, xx, yy, constant)
     left, right = _gram(kernel_x, x), _gram(kernel_y, y)
 
     def formula(left: Terms, right: Terms) -> Tensor:
