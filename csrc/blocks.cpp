@@ -9,7 +9,7 @@ namespace {
 // Longer edges would sum too many terms in float32; shorter ones would spend their time packing.
 constexpr int kLongestEdge = 16, kShortestEdge = 3;
 constexpr std::int64_t kPanelElements = 1 << 18;
-constexpr int kBlocksPerThread = 4;
+constexpr int kBlocksPerThread = 3;
 // Costs count one feature of one tile. A profile costs about 12; waking a thread pays from about 150.
 constexpr double kProfileCost = 12, kCostPerThread = 150;
 
@@ -59,8 +59,8 @@ bool BlockCursor::next(Block& block) {
     for (; grid_ < grids_.size(); ++grid_, cell_ = 0) {
       const auto& [term, x, y] = grids_[grid_];
       while (cell_ < x.blocks * y.blocks) {
-        // Diagonal by diagonal, so that neighbouring tasks are of like size.
-        const std::int64_t row = cell_ % x.blocks, shift = cell_ / x.blocks;
+        // Diagonal by diagonal, so that neighbouring tasks are of like size. The half-sized main one comes last.
+        const std::int64_t row = cell_ % x.blocks, shift = cell_ / x.blocks + 1;
         ++cell_;
         block = {batch_, term, x.span(row), y.span((row + shift) % y.blocks)};
         const std::int64_t x_last = block.x.first + block.x.tiles - 1, y_last = block.y.first + block.y.tiles - 1;

@@ -14,7 +14,7 @@ struct Gradients {
 template <class T>
 struct Oriented {
   const T* weights;
-  int rows, own_tile, other_tile;
+  int lanes, rows, own_tile, other_tile;
 };
 
 template <class T>
@@ -45,6 +45,7 @@ class FactorBlock {
     raw_ = identity_ || (single && !metric_gradient_) ? q_ : scratch.take<T>(kTileSize);
     slopes_ = needs_slopes() && !identity_ && !own_slope_ ? scratch.take<T>(kTileSize) : nullptr;
     values_ = x_.offsets && (needs_slopes() || identity_) ? scratch.take<T>(kTileSize) : raw_;
+    spare_ = scratch.take<T>(kTileSize);
     values = values_;
     slopes = own_slope_ ? raw_ : slopes_;
   }
@@ -54,7 +55,7 @@ class FactorBlock {
   bool needs_offset_sums(bool on_y) const { return bool((on_y ? y_ : x_).offset_sums); }
 
   void evaluate(int x_tile, int y_tile, const Region& region) {
-    fill_argument(x_tile, y_tile, region.rows);
+    fill_argument(x_tile, y_tile, region.lanes, region.rows);
     if (!identity_) evaluate_profile(factor_.profile, stretch_, q_, raw_, slopes_, region.rows);
     if (x_.offsets) subtract_offsets(raw_, x_.offsets[x_tile], y_.offsets[y_tile], values_, region.rows);
     zero_outside(region, values_);
@@ -64,12 +65,13 @@ class FactorBlock {
   // The weights are the slopes times the other factors.
   void add_point_gradients(bool on_y, const Oriented<T>& tile) {
     const Side &own = on_y ? y_ : x_, &other = on_y ? x_ : y_;
-    const auto [weights, rows, i, j] = tile;
+    const auto [weights, lanes, rows, i, j] = tile;
     if (factor_.argument == Argument::kDot) {
-      add_weighted_points(weights, rows, other.points[j], width_, own.point_sums[i]);
+      add_weighted_points(weights, lanes, rows, other.points[j], width_, own.point_sums[i]);
     } else if (expanded_) {
-      add_weighted_points(weights, rows, other.centred[j], width_, own.point_sums[i]);
-      add_rows(weights, rows, own.weight_sums[i]);
+      const T* apart = meets_itself_ ? without_diagonal(weights, rows, spare_) : weights;
+      add_weighted_points(apart, lanes, rows, other.centred[j], width_, own.point_sums[i]);
+      add_rows(apart, rows, own.weight_sums[i]);
     } else {
       if (own.point_sums)
         add_weighted_gaps(weights, rows, own.partners[i], other.partners[j], width_, own.point_sums[i]);
@@ -79,7 +81,7 @@ class FactorBlock {
   }
 
   void add_metric_gradient(const Oriented<T>& tile, int copies) {
-    const auto [weights, rows, i, j] = tile;
+    const auto [weights, lanes, rows, i, j] = tile;
     if (!metric_gradient_) return;
     if (!general_) {
       moments_[0] += copies * dot_tiles(weights, q_, rows);
@@ -179,17 +181,20 @@ class FactorBlock {
     });
   }
 
-  void fill_argument(int i, int j, int rows) {
+  void fill_argument(int i, int j, int lanes, int rows) {
     if (factor_.argument == Argument::kMatrix) {
       const T* corner = operand_.row<const T>(block_.batch, x_.span.first_point(i)) + y_.span.first_point(j);
-      return pack_panel(corner, x_.span.count(i), rows, operand_.width, q_);
+      return pack_panel(corner, lanes, rows, operand_.width, q_);
     }
-    if (factor_.argument == Argument::kDot) return dot_products(x_.points[i], y_.points[j], width_, rows, q_);
-    const bool meets_itself = factor_.x == factor_.y && x_.span.first + i == y_.span.first + j;
-    expanded_ = x_.centred && !meets_itself && patience_ > 0;
+    if (factor_.argument == Argument::kDot) return dot_products(x_.points[i], y_.points[j], width_, lanes, rows, q_);
+    // A point's distance from itself is known, and must not be expanded.
+    meets_itself_ = factor_.x == factor_.y && x_.span.first + i == y_.span.first + j;
+    expanded_ = x_.centred && patience_ > 0;
     if (expanded_) {
-      dot_products(x_.scaled[i], y_.centred[j], width_, rows, q_);
+      dot_products(x_.scaled[i], y_.centred[j], width_, lanes, rows, q_);
+      if (meets_itself_) zero_diagonal(q_, rows);
       expanded_ = expand_distances(x_.norms[i], y_.norms[j], rows, q_);
+      if (meets_itself_) zero_diagonal(q_, rows);
       patience_ += expanded_ ? 1 : -2;
     }
     if (expanded_) return;
@@ -231,7 +236,7 @@ class FactorBlock {
   double stretch_, *moments_ = nullptr;
   bool per_feature_, general_;
   bool identity_, own_slope_;  // f(q) = q; f' is a multiple of f
-  T *q_, *raw_, *values_, *slopes_;
-  bool expanded_ = false;  // of the current tile
-  int patience_ = 6;       // a block whose expansions keep failing, as on tight clusters, stops trying them
+  T *q_, *raw_, *values_, *slopes_, *spare_;
+  bool expanded_ = false, meets_itself_ = false;  // of the current tile
+  int patience_ = 6;  // a block whose expansions keep failing, as on tight clusters, stops trying them
 };

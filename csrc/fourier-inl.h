@@ -37,7 +37,7 @@ struct FourierBlock {
     for (int i = 0; i < frequencies.tiles; ++i) {
       for (int j = 0; j < points.tiles; ++j) {
         const int rows = points.count(j);
-        dot_products(turns[frequencies.first + i], moved[j], width, rows, tile);
+        dot_products(turns[frequencies.first + i], moved[j], width, kTile, rows, tile);
         for (int at = 0; at < rows * kTile; at += Wide<T>::kSize) {
           auto [sine, cosine] = half_angle(Wide<T>::from(tile + at));
           sine.write(tile + at);

@@ -6,11 +6,12 @@ constexpr int kBlockRows = KME_VECTOR_BYTES == 64 ? 8 : 6, kBlockVectors = KME_V
 constexpr int kDepth = 64;
 
 // c[r][lanes] (+)= sum over k of a[r * kRowStep + k * kDepthStep] * b[k][lanes], on rows [first, last).
+// Whole blocks beyond the first `lanes` are left alone.
 template <int kRows, int kVectors, int kRowStep, int kDepthStep, class T>
-KME_INLINE void multiply_blocks(const T* a, const T* b, int depth, bool add, T* c, std::int64_t first,
+KME_INLINE void multiply_blocks(const T* a, const T* b, int depth, int lanes, bool add, T* c, std::int64_t first,
                                 std::int64_t last) {
   for (std::int64_t row = first; row < last; row += kRows) {
-    for (int lane = 0; lane < kTile; lane += kVectors * kLanes<T>) {
+    for (int lane = 0; lane < lanes; lane += kVectors * kLanes<T>) {
       Vec<T> sums[kRows][kVectors] = {};
       const T *left = a + row * kRowStep, *right = b + lane;
       KME_UNROLL_4 for (int k = 0; k < depth; ++k, left += kDepthStep, right += kTile) {
@@ -30,18 +31,20 @@ KME_INLINE void multiply_blocks(const T* a, const T* b, int depth, bool add, T* 
 
 // tile[j][i] = x_i . y_j
 template <class T>
-void dot_products(const T* x, const T* y, std::int64_t width, int rows, T* tile) {
+void dot_products(const T* x, const T* y, std::int64_t width, int lanes, int rows, T* tile) {
+  if (lanes < kTile) std::fill_n(tile, rows * kTile, T(0));
   for (std::int64_t k = 0; k < width; k += kDepth) {
     const int depth = std::min<std::int64_t>(kDepth, width - k);
-    multiply_blocks<kBlockRows, kBlockVectors, 1, kTile>(y + k * kTile, x + k * kTile, depth, k > 0, tile, 0, rows);
+    multiply_blocks<kBlockRows, kBlockVectors, 1, kTile>(y + k * kTile, x + k * kTile, depth, lanes, k > 0, tile, 0,
+                                                         rows);
   }
 }
 
 // sums_i += sum over j of tile[j][i] y_j
 template <class T>
-void add_weighted_points(const T* tile, int rows, const T* y, std::int64_t width, T* sums) {
+void add_weighted_points(const T* tile, int lanes, int rows, const T* y, std::int64_t width, T* sums) {
   const std::int64_t blocked = width / kBlockRows * kBlockRows, paired = width / 2 * 2;
-  multiply_blocks<kBlockRows, kBlockVectors, kTile, 1>(y, tile, rows, true, sums, 0, blocked);
-  multiply_blocks<2, kBlockVectors == 2 ? 6 : 3, kTile, 1>(y, tile, rows, true, sums, blocked, paired);
-  multiply_blocks<1, kRowVectors<T>, kTile, 1>(y, tile, rows, true, sums, paired, width);
+  multiply_blocks<kBlockRows, kBlockVectors, kTile, 1>(y, tile, rows, lanes, true, sums, 0, blocked);
+  multiply_blocks<2, kBlockVectors == 2 ? 6 : 3, kTile, 1>(y, tile, rows, lanes, true, sums, blocked, paired);
+  multiply_blocks<1, kRowVectors<T>, kTile, 1>(y, tile, rows, lanes, true, sums, paired, width);
 }

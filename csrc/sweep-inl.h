@@ -81,9 +81,9 @@ class BlockSweep {
   }
 
   Oriented<T> seen_from(bool from_y, const T* tile) {
-    if (!from_y) return {tile, region_.rows, i_, j_};
+    if (!from_y) return {tile, region_.lanes, region_.rows, i_, j_};
     transpose_tile(tile, transposed_);
-    return {transposed_, region_.lanes, j_, i_};
+    return {transposed_, region_.rows, region_.lanes, j_, i_};
   }
 
   void add_form() {
@@ -110,9 +110,10 @@ class BlockSweep {
 
   void add_product() {
     const T* tile = product();
-    add_weighted_points(tile, region_.rows, y_vectors_[j_], x_sums_.width, x_sums_[i_]);
+    add_weighted_points(tile, region_.lanes, region_.rows, y_vectors_[j_], x_sums_.width, x_sums_[i_]);
     if (mirrored_)
-      add_weighted_points(seen_from(true, tile).weights, region_.lanes, x_vectors_[i_], y_sums_.width, y_sums_[j_]);
+      add_weighted_points(seen_from(true, tile).weights, region_.rows, region_.lanes, x_vectors_[i_], y_sums_.width,
+                          y_sums_[j_]);
   }
 
   void write_dense(const Array& matrix, bool overwrite) {
@@ -120,11 +121,10 @@ class BlockSweep {
     const std::int64_t first[] = {block.x.first_point(i_), block.y.first_point(j_)};
     for (int side = 0; side <= mirrored_; ++side) {
       const Oriented<T> seen = seen_from(side, tile);
-      const int count = side ? region_.rows : region_.lanes;
       for (int row = 0; row < seen.rows; ++row) {
         T* __restrict target = matrix.row<T>(block.batch, first[1 - side] + row) + first[side];
         const T* source = seen.weights + row * kTile;
-        for (int i = 0; i < count; ++i) target[i] = scale * source[i] + (overwrite ? T(0) : target[i]);
+        for (int i = 0; i < seen.lanes; ++i) target[i] = scale * source[i] + (overwrite ? T(0) : target[i]);
       }
     }
   }

@@ -24,6 +24,18 @@ void zero_outside(const Region& region, T* tile) {
 }
 
 template <class T>
+void zero_diagonal(T* tile, int rows) {
+  for (int j = 0; j < rows; ++j) tile[j * kTile + j] = 0;
+}
+
+template <class T>
+const T* without_diagonal(const T* tile, int rows, T* copy) {
+  std::copy_n(tile, rows * kTile, copy);
+  zero_diagonal(copy, rows);
+  return copy;
+}
+
+template <class T>
 void transpose_tile(const T* tile, T* transposed) {
   for (int j = 0; j < kTile; j += kLanes<T>) {
     for (int i = 0; i < kTile; i += kLanes<T>)
