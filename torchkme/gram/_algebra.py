@@ -4,7 +4,7 @@ from torch import Tensor
 
 from torchkme._backends.profiles import IDENTITY
 from torchkme._backends.terms import Factor, Pairs, Term, Terms, to_slots, to_tensors
-from torchkme._inputs import to_widest
+from torchkme._inputs import to_widest, working_dtype
 
 
 def scaled(terms: Terms, gain: Tensor) -> Terms:
@@ -41,6 +41,30 @@ def widened(terms: Terms) -> Terms:
     """The same terms in float64, for formulas whose parts cancel."""
     slots, operands = to_slots(terms)
     return to_tensors(slots, [to_widest(operand) for operand in operands])
+
+
+def on_diagonal(terms: Terms) -> Terms:
+    """Terms of shape (n, 1) that hold the diagonal of square terms without a formula."""
+    return tuple(
+        [
+            Term(tuple([_from_origin(factor) for factor in t.factors]), t.gain, t.coefficient * (t.pairs == "all"))
+            for t in terms
+        ]
+    )
+
+
+def _from_origin(factor: Factor) -> Factor:
+    """``k(x[i], y[i])`` is ``k(x[i] - y[i], 0)`` for a distance, and ``k(x[i] . y[i], 1)`` for a dot product."""
+    argument, profile, x, y, metric, u, v, x_offset, y_offset = factor
+    x = x.to(working_dtype(x, y))
+    if x_offset is not None:
+        x_offset, y_offset = x_offset + y_offset, x.new_zeros(1, 1)
+    if argument == "dot":
+        return Factor(argument, profile, (x * y).sum(1, keepdim=True), x.new_ones(1, 1), None, u, v, x_offset, y_offset)
+    origin = x.new_zeros(1, x.shape[1])
+    if u is not None:
+        u, v = u.to(working_dtype(u, v)) - v, origin
+    return Factor(argument, profile, x - y, origin, metric, u, v, x_offset, y_offset)
 
 
 def _common_pairs(first: Pairs, second: Pairs) -> Pairs | None:

@@ -39,7 +39,7 @@ def centring_offsets(row_sums: Tensor, pairs: Pairs) -> Tensor:
     """The (n, 1) offsets a for which ``F_ij - a_i - a_j`` has zero row sums; linear in the row sums of F."""
     n = row_sums.shape[-2]
     if pairs == "all":
-        return row_sums.sub(row_sums.mean(-2, keepdim=True), alpha=0.5) / n
+        return row_sums.sub(row_sums.sum(-2, keepdim=True), alpha=0.5 / n) / n
     return (row_sums - row_sums.sum(-2, keepdim=True) / (2 * (n - 1))) / (n - 2)
 
 

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torchkme._backends.terms import Factor, Operand, Terms, to_slots, to_tensors
+from torchkme._backends.profiles import IDENTITY
+from torchkme._backends.terms import Factor, Operand, Term, Terms, to_slots, to_tensors
 from torchkme._inputs import (
     ArrayLike,
     as_floating,
@@ -16,7 +17,7 @@ from torchkme._inputs import (
     on_device,
     working_dtype,
 )
-from torchkme.gram._algebra import multiplied, restricted, scaled, weighted, widened
+from torchkme.gram._algebra import multiplied, on_diagonal, restricted, scaled, weighted, widened
 from torchkme.gram._reductions import dense, form, product
 from torchkme.solvers import Inverse, Solver
 
@@ -111,11 +112,13 @@ class LazyGram:
 
     def diagonal(self) -> Tensor:
         """``k(x[i], y[i])``, in linear time."""
-        count = min(self.shape[0], self.shape[1])
+        return dense(self.diagonal_terms())[:, 0]
 
-        def one_by_one(factor: Factor) -> Factor:
-            factor = factor.map_sides(lambda rows: rows[:count, None], lambda rows: rows[:count, None])
-            return factor._replace(metric=each(factor.metric))
+    def diagonal_terms(self) -> Terms:
+        """The diagonal as terms of shape (n, 1), which a form can take along with others."""
+        count = min(self.shape[0], self.shape[1])
+        if all(factor.argument != "formula" for term in self.terms for factor in term.factors):
+            return on_diagonal(self.terms if self.shape[0] == self.shape[1] else self._map(lambda rows: rows[:count]))
 
         def each(shared: Operand) -> Operand:
             return None if shared is None else shared.expand(count, *shared.shape)
@@ -123,13 +126,14 @@ class LazyGram:
         # A batch of 1 x 1 matrices, for which the tiled backend's whole-batch calls are the fastest form.
         terms = [
             term._replace(
-                factors=tuple([one_by_one(factor) for factor in term.factors]),
+                factors=tuple([factor._replace(metric=each(factor.metric)) for factor in term.factors]),
                 gain=each(term.gain),
                 coefficient=term.coefficient if term.pairs == "all" else 0,
             )
-            for term in self.terms
+            for term in self._map(lambda rows: rows[:count, None])
         ]
-        return dense(terms, backend="torch")[:, 0, 0]
+        entries = dense(terms, backend="torch")[:, 0]
+        return (Term((Factor("dot", IDENTITY, entries, entries.new_ones(1, 1)),)),)
 
     def to_dense(self) -> Tensor:
         """The explicit (n, m) matrix. Refuses one of more than 8 GiB."""
@@ -146,11 +150,7 @@ class LazyGram:
         take_rows = _once_each(lambda tensor: tensor[rows])
         same = rows is columns or (isinstance(rows, slice) and isinstance(columns, slice) and rows == columns)
         take_columns = take_rows if same else _once_each(lambda tensor: tensor[columns])
-        terms = [
-            term._replace(factors=tuple([factor.map_sides(take_rows, take_columns) for factor in term.factors]))
-            for term in self.terms
-        ]
-        return LazyGram(tuple(terms), self.positive_definite)
+        return LazyGram(self._map(take_rows, take_columns), self.positive_definite)
 
     def off_diagonal(self) -> "LazyGram":
         """The matrix with zeros on its diagonal."""
@@ -191,6 +191,14 @@ class LazyGram:
 
     def detach(self) -> "LazyGram":
         return self.with_operands([operand.detach() for operand in self.operands()])
+
+    def _map(self, rows: Callable[[Tensor], Tensor], columns: Callable[[Tensor], Tensor] | None = None) -> Terms:
+        return tuple(
+            [
+                Term(tuple([factor.map_sides(rows, columns or rows) for factor in term.factors]), *term[1:])
+                for term in self.terms
+            ]
+        )
 
     def _as_columns(self, vectors: Tensor, dim: int) -> Tensor:
         if vectors.ndim not in (1, 2) or vectors.shape[0] != self.shape[dim] or vectors.is_complex():

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchkme._distributed import LOCAL, Group, Reducer, reducer_for
 from torchkme._inputs import ArrayLike, as_comparable, as_paired, working_dtype
-from torchkme.gram import IDENTITY, Factor, LazyGram, Term, Terms, offset_factor, scaled, value_and_gradients
+from torchkme.gram import LazyGram, Term, Terms, offset_factor, scaled, value_and_gradients
 from torchkme.kernels import Kernel
 from torchkme.kernels._arguments import kernel_or_default
 
@@ -39,27 +39,12 @@ def mmd_power(
     x, y = as_paired(*as_comparable(x, y, min_rows=2))
     block = kernel_or_default(kernel).blocks(x, y)
     within, between = block(0, 0) + block(1, 1), block(0, 1)
-    diagonal = _diagonal(within) + _diagonal(_times(between, -2))
+    diagonal = LazyGram(within + _times(between, -2)).diagonal_terms()
     return reducer.with_shortcut(partial(_formula, reducer), _shortcut, within, between, diagonal)
 
 
 def _times(terms: Terms, multiple: int) -> Terms:
     return tuple([Term(term.factors, term.gain, multiple * term.coefficient) for term in terms])
-
-
-def _diagonal(terms: Terms) -> Terms:
-    """Terms of shape (n, 1) that hold the diagonal."""
-    if any(factor.argument != "distance" for term in terms for factor in term.factors):
-        entries = LazyGram(terms).diagonal()[:, None]
-        return (Term((Factor("dot", IDENTITY, entries, entries.new_ones(1, 1)),)),)
-    return tuple([Term(tuple([_from_origin(factor) for factor in term.factors]), *term[1:]) for term in terms])
-
-
-def _from_origin(factor: Factor) -> Factor:
-    """``k(x[i], y[i])`` is ``k(x[i] - y[i], 0)``, which the fused backends can sweep."""
-    x, y, dtype = factor.x, factor.y, working_dtype(factor.x)
-    gaps = torch.zeros_like(x, dtype=dtype) if x is y else x.to(dtype) - y
-    return Factor("distance", factor.profile, gaps, gaps.new_zeros(1, x.shape[1]), factor.metric)
 
 
 def _moments(reducer: Reducer, within: Terms, between: Terms, diagonal: Terms) -> tuple[Tensor, Tensor, Tensor]:

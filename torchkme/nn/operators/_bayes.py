@@ -34,6 +34,8 @@ _LEAST_EVIDENCE = 0.01  # the sum of a posterior's weights before scaling. It is
 class BayesLayer(FittedModule[_State]):
     """The settings of a Bayesian update."""
 
+    _fewest_rows_to_factor = 1024  # below this, a few dense solves cost less than a low-rank factor
+
     def __init__(self, ridge: Tensor | float | None, prior_ridge: Tensor | float | None, solver: Solver | None) -> None:
         super().__init__()
         self.ridge = None if ridge is None else check_ridge(ridge)
@@ -57,7 +59,7 @@ class BayesLayer(FittedModule[_State]):
         return settings
 
     def _regressions(self, state: _State, name: str, kernel: Kernel, sample: Tensor, ridge: Tensor) -> Regressions:
-        stored = state is self.fitted
+        stored = state is self.fitted and len(sample) >= self._fewest_rows_to_factor
         return state.cached(name, lambda: Regressions(kernel, sample, len(sample) * ridge, self.solver, stored))
 
 

@@ -46,6 +46,7 @@ class KernelBayesFilter(BayesLayer[_State]):
     """
 
     state_type = _State
+    _fewest_rows_to_factor = 0  # every step solves again
 
     def __init__(
         self,

@@ -20,10 +20,14 @@ from torchkme.solvers import Solver
 from torchkme.solvers._automatic import exact_solver
 
 
-def _logistic(scores: Tensor, labels: Tensor) -> Tensor:
+def _logistic(scores: Tensor, signs: Tensor) -> Tensor:
+    return -functional.logsigmoid(scores * signs)
+
+
+def _as_signs(labels: Tensor) -> Tensor:
     if not ((labels == 1) | (labels == (-1 if labels.min() < 0 else 0))).all():
         raise ValueError(f"The logistic loss needs y in {{0, 1}} or {{-1, 1}}, got {labels.unique()[:5].tolist()}.")
-    return -functional.logsigmoid(torch.where(labels > 0, scores, -scores))
+    return torch.where(labels > 0, 1, -1)
 
 
 _LOSSES: dict[str, Loss] = {"logistic": _logistic, "huber": partial(functional.huber_loss, reduction="none")}
@@ -86,6 +90,7 @@ class KernelMachine(FittedModule[RidgeState]):
         if not ridge > 0:
             raise ValueError(f"ridge must be positive, or the loss may have no minimum; got {float(ridge)}.")
         y = y.squeeze(1) if y.ndim == 2 else y
+        y = _as_signs(y.detach().to(dtype)) if self.loss is _logistic else y
         with reusable(torch.is_grad_enabled()):  # the loss is differentiated in any mode
             newton = Newton(self.loss, kernel, x, y.clone(), len(x) * ridge, self.center, self.solver)
             with torch.no_grad():
