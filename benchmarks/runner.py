@@ -32,6 +32,7 @@ class Case:
     target: float | None = None  # the ratio that we aim for
     tolerance: float = 1e-3  # on the relative difference in norm of each result
     floor_seconds: Callable[[], float] | None = None  # the time at the hardware's ceiling
+    rehearsal: Callable[[], Contenders] | None = None  # a small version, as the warm-up of a case that is timed once
 
 
 @dataclass
@@ -61,6 +62,8 @@ class Report:
 
 
 def measure(case: Case, device: torch.device, budget_seconds: float) -> Report:
+    if case.rehearsal:
+        return _measure_once(case, case.rehearsal, device)
     contenders, report = case.build(), Report(case)
     expected = contenders[OURS]()
     repeats = {}
@@ -80,6 +83,18 @@ def measure(case: Case, device: torch.device, budget_seconds: float) -> Report:
         for name in timed:
             warm = report.median(name) <= WARM_SECONDS
             report.seconds[name].append(_sample(contenders[name], repeats[name], warm, device))
+    return report
+
+
+def _measure_once(case: Case, rehearsal: Callable[[], Contenders], device: torch.device) -> Report:
+    for call in rehearsal().values():
+        call()
+    report, results = Report(case), []
+    for name, call in case.build().items():
+        report.peak_bytes[name], seconds = peak_and_time(lambda call=call: results.append(call()), device)
+        report.seconds[name] = [seconds]
+        if not _agree(results[-1], results[0], case.tolerance):
+            report.disagreeing.append(name)
     return report
 
 

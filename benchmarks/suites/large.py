@@ -279,10 +279,14 @@ def cases(device: torch.device) -> Iterator[Case]:
             f"StreamingMMD 10 updates of {chunk} rows d={d}", partial(streaming_mmd, 20 * chunk, chunk, d, device)
         )
     for d in (64, 768) if device.type == "cuda" else ():
-        build = partial(streaming_mmd, 10**8, 10**6, d, device)
-        yield Case(f"StreamingMMD 10^8 rows d={d}", build, 2)
-        floor = partial(copy_seconds, 10**8 * d, device)
-        yield Case(f"StreamingMMD 10^8 rows d={d}, pinned host", partial(build, pinned=True), floor_seconds=floor)
+        build, rehearsal = [partial(streaming_mmd, rows, 10**6, d, device) for rows in (10**8, 2 * 10**6)]
+        yield Case(f"StreamingMMD 10^8 rows d={d}", build, 2, rehearsal=rehearsal)
+        yield Case(
+            f"StreamingMMD 10^8 rows d={d}, pinned host",
+            partial(build, pinned=True),
+            floor_seconds=partial(copy_seconds, 10**8 * d, device),
+            rehearsal=partial(rehearsal, pinned=True),
+        )
     for n in (256, 100_000):
         yield Case(f"StreamingHSIC n={n} d=64 and 8", partial(streaming_hsic, n, 64, 8, device))
     for name in ("mmd2", "hsic"):

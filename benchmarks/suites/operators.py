@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -220,7 +221,8 @@ def cases(device: torch.device) -> Iterator[Case]:
     yield case("Ridge fit n=10000 d=8", ridge_fit, 10_000, 8, target=10)
     yield case("Ridge fit n=100000 d=8", ridge_fit, 100_000, 8)
     if device.type == "cuda":
-        yield case("Ridge fit n=1000000 d=8", ridge_fit, 1_000_000, 8, target=5)
+        million = case("Ridge fit n=1000000 d=8", ridge_fit, 1_000_000, 8, target=5)
+        yield replace(million, rehearsal=partial(ridge_fit, 50_000, 8, device))
     yield case("Ridge fit n=20000, 100 landmarks", landmarks, 20_000, 100, tolerance=0.25)
     yield case("Ridge fit n=1000000, 1000 landmarks", landmarks, 1_000_000, 1000, target=2, tolerance=0.02)
     for n, count in [(20_000, 100), (200_000, 500)]:
