@@ -19,7 +19,7 @@ from torchkme.stream._centred import centrable, centred
 from torchkme.stream._rows import spans
 
 _FEWEST_ROWS_TO_FACTOR, _HIGHEST_RANK = 256, 256
-_MOST_STORED_ENTRIES, _BAND_ENTRIES = 2**23, 2**18
+_MOST_STORED_ENTRIES, _BAND_ENTRIES = 2**23, 2**16
 # Costs in floating-point operations of a matrix product: one kernel profile, and moving one number.
 _PROFILE_COST, _GATHER_COST = 40, 100
 
@@ -71,7 +71,7 @@ def _stored(left: LazyGram, right: LazyGram, dtype: torch.dtype) -> Alignment:
             totals += entries.mul_(K[band, band.start :]).sum(2).sum(1, dtype=torch.float64)
         return totals
 
-    return Alignment(compute, 8 * n * bands[0].stop)
+    return Alignment(compute, 4 * n * bands[0].stop)
 
 
 def _one_factor(left: LazyGram, factor: Tensor) -> Alignment:

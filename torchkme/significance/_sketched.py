@@ -127,7 +127,7 @@ def _block_sums(sketch: Sketch, sample: Rows, order: np.ndarray, count: int, siz
 
 def _contrasted(features: Tensor, contrasts: Tensor) -> Tensor:
     """(8 groups, width) to (7, groups, width)."""
-    members = features.unflatten(0, (_GROUP_ROWS, -1))
-    differences = members[1:] - members[:1]  # exactly 0 for equal rows
+    members = features.T.unflatten(1, (_GROUP_ROWS, -1))
+    differences = members[:, 1:] - members[:, :1]  # exactly 0 for equal rows
     with torch.autocast(features.device.type, enabled=False):
-        return torch.tensordot(contrasts[:, 1:].to(features.dtype), differences, 1)
+        return (contrasts[:, 1:].to(features.dtype) @ differences).permute(1, 2, 0)

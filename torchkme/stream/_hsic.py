@@ -96,9 +96,9 @@ class StreamingHSIC(Stream):
 
 def _extended(sketch: Sketch, points: Tensor) -> Tensor:
     """The features, then their squared norm, which is the Gram matrix's diagonal, then 1."""
-    features = sketch.features(points)
-    norms = torch.linalg.vector_norm(features, dim=1, keepdim=True).square_()
-    return torch.cat([features, norms, torch.ones_like(norms)], 1)
+    table = sketch.features(points, spare=2)
+    table[:, -2], table[:, -1] = sketch.squared_norms(table[:, :-2]), 1
+    return table
 
 
 def _add_products(totals: Tensor, left: Tensor, right: Tensor, weights: Tensor | None) -> None:

@@ -32,9 +32,12 @@ class Sketch(Stateful):
         """The number of columns of the points; 0 while it is still open."""
         raise NotImplementedError
 
-    def features(self, points: Tensor) -> Tensor:
-        """(n, d) to (n, width). For at most ``batch_rows`` points."""
+    def features(self, points: Tensor, spare: int = 0) -> Tensor:
+        """(n, d) to (n, width + spare), for at most ``batch_rows`` points. The spare columns are left to fill."""
         raise NotImplementedError
+
+    def squared_norms(self, features: Tensor) -> Tensor:
+        return features.square().sum(1)
 
     def variance(self, contributions: Tensor) -> Tensor:
         """The variance, over the draw of the features, of a sum with one contribution from each."""
@@ -105,12 +108,18 @@ class FourierSketch(Sketch):
         }
         return drawn
 
-    def features(self, points: Tensor) -> Tensor:
+    def features(self, points: Tensor, spare: int = 0) -> Tensor:
         points, origin, turn = self._centre(points)
         frequencies, dtype = self.state["frequencies"], origin.dtype
         with torch.autocast(points.device.type, enabled=False):
-            phases = torch.addmm((turn % math.tau).to(dtype), points - origin, frequencies.to(dtype).T)
-            return torch.cat([phases.cos(), phases.sin()], 1).mul_(self.state["amplitude"])
+            # Feature by feature, so that both halves are written in place.
+            table = origin.new_empty((self.width + spare, len(points)))
+            cosines, sines = table[: self.width].chunk(2)
+            torch.addmm((turn % math.tau).to(dtype)[:, None], frequencies.to(dtype), (points - origin).T, out=sines)
+            torch.cos(sines, out=cosines)
+            sines.sin_()
+        table[: self.width] *= self.state["amplitude"]
+        return table.T
 
     def moments(self, points: Tensor, weights: Tensor | None = None) -> Tensor:
         points, origin, turn = self._centre(points)
@@ -122,6 +131,9 @@ class FourierSketch(Sketch):
         # A cosine's square and its sine's are only ever used together, and they add up to 1.
         squares = (amplitude.square() * squared_mass / 2).expand(self.width)
         return torch.cat([sums.real, sums.imag, mass, squares, squared_mass]).view(2, -1)
+
+    def squared_norms(self, features: Tensor) -> Tensor:
+        return self.state["amplitude"].square() * (self.width // 2)
 
     def variance(self, contributions: Tensor) -> Tensor:
         by_frequency = contributions.view(2, -1).sum(0)
@@ -156,9 +168,10 @@ class NystromSketch(Sketch):
     def dimension(self) -> int:
         return self.nystrom.landmarks.shape[1]
 
-    def features(self, points: Tensor) -> Tensor:
+    def features(self, points: Tensor, spare: int = 0) -> Tensor:
         features = self.nystrom.gram(points) @ self.nystrom.whitening
-        return features.add_((points * 0).sum(1, keepdim=True))  # or an infinite point would pass as a far one
+        features += (points * 0).sum(1, keepdim=True)  # or an infinite point would pass as a far one
+        return torch.nn.functional.pad(features, (0, spare)) if spare else features
 
 
 def sketch_of(kernel: Kernel, features: int, seed: int, landmarks: ArrayLike | None, name: str = "kernel") -> Sketch:
@@ -169,7 +182,7 @@ def sketch_of(kernel: Kernel, features: int, seed: int, landmarks: ArrayLike | N
 
 def check_sums(sums: Tensor, *samples: Rows) -> None:
     """Bad cells show in their sums, so clean data is never read twice."""
-    if not sums.isfinite().all():
+    if not math.isfinite(sums.sum()):
         for sample in samples:
             for chunk in sample.chunks(sample.device):
                 check_finite(**{sample.name: chunk})
