@@ -51,7 +51,7 @@ def test_memmaps_get_the_median_of_the_whole(rule, rare, tmp_path):
 
 def test_memmaps_are_never_read_whole(tmp_path, monkeypatch):
     file = on_disk(tmp_path / "x.npy", torch.randn(4000, 256))
-    monkeypatch.setattr(kme.stream._rows, "_CPU_CHUNK_ELEMENTS", 2**17)
+    monkeypatch.setattr(kme._out_of_core.rows, "_CPU_CHUNK_ELEMENTS", 2**17)
     tracemalloc.start()
     chunked_mmd2(file, file[:500])
     StreamingMMD(Gaussian(16.0), 64).update(file)

@@ -91,7 +91,7 @@ def test_long_host_chunks_are_cut_up(make, device, monkeypatch):
     x, y = samples()
     expected = fed(make(), x, y).compute()
     for name in ("_CPU_CHUNK_ELEMENTS", "_DEVICE_CHUNK_ELEMENTS"):
-        monkeypatch.setattr(kme.stream._rows, name, 64)
+        monkeypatch.setattr(kme._out_of_core.rows, name, 64)
     assert_same(fed(make().to(device), x, y).compute(), expected)
 
 

@@ -83,6 +83,19 @@ def as_floating(values: Tensor) -> Tensor:
     return values if values.is_floating_point() else values.to(torch.get_default_dtype())
 
 
+def without_half(points: Tensor) -> Tensor:
+    """Half precision becomes float32, in which points can be added and joined without rounding or autocast."""
+    return points.to(working_dtype(points)) if points.is_floating_point() else points
+
+
+def as_points(samples: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Floating points with the same differences. Integers move to the origin first, which keeps their digits."""
+    if samples[0].is_floating_point():
+        return samples
+    origin = samples[0][:1].long()
+    return [as_floating(sample.long() - origin) for sample in samples]
+
+
 def working_dtype(*tensors: Tensor) -> torch.dtype:
     """The dtype of sums and results: float64 if any input has it, else float32."""
     for tensor in tensors:
@@ -150,6 +163,13 @@ def check_fits(what: str, shape: Sequence[int], dtype: torch.dtype, alternative:
 def check_count(value: int, name: str, least: int = 1) -> int:
     if not isinstance(value, Integral) or value < least:
         raise ValueError(f"{name} must be a whole number of at least {least}, got {value!r}.")
+    return int(value)
+
+
+def check_rank(value: int, name: str, rows: int) -> int:
+    """A number of eigenpairs of a matrix with so many rows."""
+    if check_count(value, name) > rows:
+        raise ValueError(f"{name} can be at most {rows}, the size of the data, got {value}.")
     return int(value)
 
 

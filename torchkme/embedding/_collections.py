@@ -7,12 +7,21 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from torchkme._inputs import ArrayLike, as_comparable, as_sample, check_finite, to_widest, widest_dtype, working_dtype
+from torchkme._inputs import (
+    ArrayLike,
+    as_comparable,
+    as_sample,
+    check_finite,
+    check_rank,
+    to_widest,
+    widest_dtype,
+    without_half,
+    working_dtype,
+)
 from torchkme._numerics import safe_sqrt
 from torchkme.embedding._eigenpairs import dense_eigenpairs
 from torchkme.embedding._element import Element
 from torchkme.embedding._embedding import Embedding
-from torchkme.embedding._values import check_rank, without_half
 from torchkme.kernels import Kernel
 from torchkme.kernels._arguments import kernel_or_default
 

@@ -16,17 +16,17 @@ from torchkme._inputs import (
     check_fits,
     check_same_device,
     widest_dtype,
+    without_half,
     working_dtype,
 )
 from torchkme._numerics import clamp_rounding, safe_sqrt
 from torchkme.embedding._element import Element
 from torchkme.embedding._fitness import selection_step
 from torchkme.embedding._herding import greedy_indices
-from torchkme.embedding._values import Observable, as_tensor_like, values_at, weighted_sum, without_half
+from torchkme.embedding._values import Observable, as_tensor_like, values_at, weighted_sum
 from torchkme.gram import form, weighted
-from torchkme.kernels import Kernel
+from torchkme.kernels import Kernel, TensorProduct
 from torchkme.kernels._arguments import kernel_or_default
-from torchkme.kernels._joint import TensorProduct
 
 _NO_MASS = 1e-5  # of the summed magnitudes of the weights
 

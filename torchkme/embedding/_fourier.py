@@ -11,7 +11,7 @@ from torchkme.embedding._embedding import Embedding, check_embedding
 from torchkme.embedding._values import as_tensor_like
 from torchkme.features import sample_frequencies
 from torchkme.features._fourier import frequency_count
-from torchkme.gram._fourier import fourier_sums
+from torchkme.gram import fourier_sums
 
 _TILE_ENTRIES = {"cpu": 2**17}  # phases held at once: on the CPU, what stays in cache
 _DEVICE_TILE_ENTRIES = 2**24

@@ -7,13 +7,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchkme._inputs import ArrayLike, as_sample, check_finite, check_fits, to_widest, working_dtype
+from torchkme._inputs import ArrayLike, as_sample, check_finite, check_fits, check_rank, to_widest, working_dtype
 from torchkme._numerics import safe_sqrt
 from torchkme.embedding._eigenpairs import eigenpairs
 from torchkme.embedding._embedding import Embedding
 from torchkme.embedding._fitness import probabilities
 from torchkme.embedding._krylov import block_size, falling_eigh, krylov_eigenpairs, random_columns
-from torchkme.embedding._values import check_rank
 from torchkme.features import pivoted_cholesky
 from torchkme.gram import LazyGram, spread_rows
 from torchkme.kernels import Kernel

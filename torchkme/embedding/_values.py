@@ -6,7 +6,7 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from torchkme._inputs import ArrayLike, as_tensor, check_count, check_same_device, working_dtype
+from torchkme._inputs import ArrayLike, as_tensor, check_same_device, working_dtype
 from torchkme.embedding._element import Element
 
 Observable: TypeAlias = Callable[[Tensor], ArrayLike] | ArrayLike
@@ -17,11 +17,6 @@ def as_tensor_like(values: ArrayLike | float, like: Tensor) -> Tensor:
     if isinstance(values, int | float | list | tuple):
         return torch.as_tensor(values, dtype=working_dtype(like), device=like.device)
     return as_tensor(values)
-
-
-def without_half(points: Tensor) -> Tensor:
-    """Half precision becomes float32, in which points can be added and joined without rounding or autocast."""
-    return points.to(working_dtype(points)) if points.is_floating_point() else points
 
 
 def values_at(atoms: Tensor, function: Observable | None, name: str) -> Tensor:
@@ -52,10 +47,3 @@ def weighted_sum(weights: Tensor, values: Tensor) -> Tensor:
     dtype = torch.promote_types(working_dtype(weights), values.dtype)
     with torch.autocast(values.device.type, enabled=False):
         return torch.tensordot(weights.to(dtype), values.to(dtype), 1)
-
-
-def check_rank(value: int, name: str, rows: int) -> int:
-    """A number of eigenpairs of a matrix with so many rows."""
-    if check_count(value, name) > rows:
-        raise ValueError(f"{name} can be at most {rows}, the size of the data, got {value}.")
-    return int(value)

@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchkme._backends.profiles import decode
 from torchkme._inputs import (
     ArrayLike,
     as_sample,
@@ -21,7 +20,7 @@ from torchkme._inputs import (
     widest_dtype,
     working_dtype,
 )
-from torchkme.gram import Profile, Term
+from torchkme.gram import Profile, Term, decode
 from torchkme.kernels import Kernel, Multiple, Product, RadialKernel, Sum
 from torchkme.kernels._arguments import check_resolved
 

@@ -1,15 +1,18 @@
 """Lazy Gram matrices, and the differentiable reductions under them."""
 
-from torchkme._backends.profiles import IDENTITY, Profile
+from torchkme._backends.profiles import IDENTITY, Profile, decode
 from torchkme._backends.terms import Factor, Pairs, Term, Terms
 from torchkme.gram._algebra import averaged, multiplied, restricted, scaled, weighted, widened
+from torchkme.gram._centred_blocks import centrable, centred_block
 from torchkme.gram._centring import centred, centring_offsets, offset_factor
 from torchkme.gram._first_order import value_and_gradients, with_shortcut, with_tensor_shortcut
+from torchkme.gram._fourier import fourier_sums
 from torchkme.gram._lazy import LazyGram
-from torchkme.gram._median import median_distance, spread_rows
+from torchkme.gram._median import EXACT_ROWS, median_distance, spread_rows
 from torchkme.gram._reductions import dense, form, product
 
 __all__ = [
+    "EXACT_ROWS",
     "IDENTITY",
     "Factor",
     "LazyGram",
@@ -18,10 +21,14 @@ __all__ = [
     "Term",
     "Terms",
     "averaged",
+    "centrable",
     "centred",
+    "centred_block",
     "centring_offsets",
+    "decode",
     "dense",
     "form",
+    "fourier_sums",
     "median_distance",
     "multiplied",
     "offset_factor",

@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeAlias
 import torch
 from torch import Tensor, nn
 
-from torchkme._inputs import ArrayLike, as_floating, check_positive, on_device, to_widest
+from torchkme._inputs import ArrayLike, as_points, check_positive, on_device, to_widest
 from torchkme.gram import Factor, Profile, Term, median_distance
 from torchkme.kernels._base import Blocks, Kernel, register_positive
 from torchkme.kernels._running import RunningMedian
@@ -14,14 +14,6 @@ from torchkme.kernels._running import RunningMedian
 Bandwidth: TypeAlias = float | ArrayLike | Literal["median", "median_per_feature", "running_median"]
 
 _RULES = ("median", "median_per_feature", "running_median")
-
-
-def as_points(samples: Sequence[Tensor]) -> Sequence[Tensor]:
-    """Floating points with the same differences. Integers move to the origin first, which keeps their digits."""
-    if samples[0].is_floating_point():
-        return samples
-    origin = samples[0][:1].long()
-    return [as_floating(sample.long() - origin) for sample in samples]
 
 
 def distance_blocks(profile: str, points: Sequence[Tensor], metric: Tensor | None = None) -> Blocks:

@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from torchkme._inputs import as_floating, check_positive, working_dtype
+from torchkme._inputs import as_floating, as_points, check_positive, working_dtype
 from torchkme.gram import Factor, Profile, Term
-from torchkme.kernels._bandwidth import as_points, distance_blocks
+from torchkme.kernels._bandwidth import distance_blocks
 from torchkme.kernels._base import Blocks, Kernel
 
 _NEGATIVE_ROOT = Profile("power", 0.5, weights=(-1.0,)).encode()

@@ -11,12 +11,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchkme._out_of_core.rows import spans
 from torchkme.features import pivoted_cholesky
-from torchkme.gram import LazyGram
-from torchkme.gram._centring import centring_offsets
+from torchkme.gram import LazyGram, centrable, centred_block, centring_offsets
 from torchkme.significance._shuffles import quadratic_forms
-from torchkme.stream._centred import centrable, centred
-from torchkme.stream._rows import spans
 
 _FEWEST_ROWS_TO_FACTOR, _HIGHEST_RANK = 256, 256
 _MOST_STORED_ENTRIES, _BAND_ENTRIES = 2**23, 2**16
@@ -99,7 +97,7 @@ def _permuted(factor: Tensor, orders: Tensor) -> Tensor:
 def _doubly_centred(gram: LazyGram) -> LazyGram:
     gram = centrable(gram)
     offsets = centring_offsets(gram.sum(1)[:, None], "all")
-    return centred(gram, offsets, offsets)
+    return centred_block(gram, offsets, offsets)
 
 
 def _centred_factor(gram: LazyGram, dtype: torch.dtype) -> Tensor | None:

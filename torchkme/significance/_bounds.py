@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from torchkme._inputs import ArrayLike, as_comparable, check_finite, check_positive
+from torchkme._out_of_core.rows import spans
 from torchkme.features import pivoted_cholesky
 from torchkme.gram import LazyGram, spread_rows
 from torchkme.kernels import Kernel
 from torchkme.kernels._arguments import kernel_or_default
-from torchkme.stream._rows import spans
 
 _EPS = torch.finfo(torch.float64).eps
 _ENTRY_ROUNDING = 256  # of a kernel value, in units of eps times the largest; each column adds one more

@@ -3,13 +3,13 @@
 import torch
 
 from torchkme._inputs import ArrayLike, as_paired, check_count, check_finite, numpy_generator, working_dtype
+from torchkme._out_of_core.rows import Rows, check_alike, spans
 from torchkme.kernels import Kernel
 from torchkme.kernels._arguments import kernel_or_default
 from torchkme.significance._alignment import cheapest_alignment
 from torchkme.significance._result import PermutationResult, bandwidth_of, epsilon, ranked
 from torchkme.significance._shuffles import SCRATCH_ELEMENTS, random_orders, resolved_in_any_order
 from torchkme.significance._sketched import resolved_at_random, sketched_hsic_draws
-from torchkme.stream._rows import Rows, check_alike, spans
 
 
 @torch.no_grad()

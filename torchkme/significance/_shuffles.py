@@ -4,8 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchkme.gram import LazyGram
-from torchkme.gram._median import EXACT_ROWS
+from torchkme.gram import EXACT_ROWS, LazyGram
 from torchkme.kernels import Kernel
 
 SCRATCH_ELEMENTS = 2**23  # of the largest array in one batch of permutations

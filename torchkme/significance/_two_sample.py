@@ -7,16 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchkme._backends.profiles import decode
 from torchkme._inputs import ArrayLike, as_comparable, check_count, check_finite, numpy_generator
+from torchkme._out_of_core.rows import Rows, check_alike, spans
 from torchkme.features import is_stationary
-from torchkme.gram import LazyGram
+from torchkme.gram import LazyGram, decode
 from torchkme.kernels import Kernel, RadialKernel
 from torchkme.kernels._arguments import kernel_or_default
 from torchkme.significance._result import PermutationResult, bandwidth_of, epsilon, ranked
 from torchkme.significance._shuffles import SCRATCH_ELEMENTS, quadratic_forms, random_splits, resolved_in_any_order
 from torchkme.significance._sketched import resolved_at_random, sketched_mmd_draws
-from torchkme.stream._rows import Rows, check_alike, spans
 
 _FEWEST_COLUMNS = 64  # of a product, or evaluating the kernel would outweigh it
 _WORST_ROUNDING = 0.01  # in standard deviations of the null; beyond it the draws are redone in float64

@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 
 from torchkme._autograd import constant_when_compiled, is_transformed
-from torchkme._backends.profiles import decode
 from torchkme._distributed import Group, reducer_for
 from torchkme._inputs import ArrayLike, as_floating, as_sample, as_tensor, check_same_device, working_dtype
-from torchkme.gram import IDENTITY, Factor, Term, Terms, averaged
+from torchkme.gram import IDENTITY, Factor, Term, Terms, averaged, decode
 from torchkme.kernels import Kernel
 from torchkme.kernels._arguments import kernel_or_default
 

@@ -9,12 +9,10 @@ from tqdm.auto import tqdm
 
 from torchkme._distributed import LOCAL, reducer_for
 from torchkme._inputs import ArrayLike, check_count, widest_dtype
-from torchkme.gram import LazyGram, value_and_gradients, weighted
-from torchkme.gram._centring import centring_offsets
+from torchkme._out_of_core.rows import Rows, check_alike, resolved_on_rows, spans
+from torchkme.gram import LazyGram, centrable, centred_block, centring_offsets, value_and_gradients, weighted
 from torchkme.kernels import Kernel
 from torchkme.kernels._arguments import frozen, kernel_or_default
-from torchkme.stream._centred import centrable, centred
-from torchkme.stream._rows import Rows, check_alike, resolved, spans
 
 _MOST_CPU_ROWS, _MOST_DEVICE_ROWS = 2**15, 2**18  # a pair of chunks then takes about a second or less
 
@@ -117,7 +115,7 @@ def chunked_hsic(
         total = sweep.zeros(())
         for i, j, pair in grams():
             sides = [(part[i],) * 2 if i == j else (part[i], part[j]) for part in offsets]
-            product = centred(pair[0], *sides[0]) * centred(pair[1], *sides[1])
+            product = centred_block(pair[0], *sides[0]) * centred_block(pair[1], *sides[1])
             total += 2 * product.sum() if i != j else (product.off_diagonal() if unbiased else product).sum()
     total = sweep.summed(total) / (n * (n - 3 * unbiased))
     return total if unbiased or not all(kernel.is_conditionally_positive for kernel in kernels) else total.clamp_min(0)
@@ -144,7 +142,7 @@ class _Sweep:
 
     def fixed(self, kernel: Kernel, samples: Sequence[Rows]) -> Kernel:
         """A copy that treats all chunks alike: with one median, and any encoder in eval mode."""
-        return resolved(frozen(kernel).to(self.device), samples, self.device)
+        return resolved_on_rows(frozen(kernel).to(self.device), samples, self.device)
 
     def zeros(self, shape: tuple[int, ...]) -> Tensor:
         return torch.zeros(shape, dtype=widest_dtype(self.device), device=self.device)

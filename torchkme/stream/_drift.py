@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from torchkme._inputs import ArrayLike, as_comparable, as_sample, check_count, check_finite, check_positive
+from torchkme._out_of_core.rows import Rows
+from torchkme._out_of_core.state import Stateful
+from torchkme.gram import centrable
 from torchkme.kernels import Kernel
 from torchkme.kernels._arguments import frozen, kernel_or_default
-from torchkme.stream._centred import centrable
-from torchkme.stream._rows import Rows
-from torchkme.stream._state import Stateful
 from torchkme.stream._windows import alarm_rows, calibrated_threshold, window_pair_sums, window_sums
 
 _FEWEST_WINDOWS = 10  # in the reference; with fewer, its own noise sets the false-alarm rate

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from torchkme._inputs import ArrayLike, check_fits
+from torchkme._out_of_core.rows import Rows, check_alike, spans
+from torchkme._out_of_core.sketches import Sketch, check_sums, sketch_of
 from torchkme.kernels import Kernel
-from torchkme.stream._rows import Rows, check_alike, spans
-from torchkme.stream._sketches import Sketch, check_sums, sketch_of
 from torchkme.stream._stream import Estimate, Stream
 
 

@@ -5,9 +5,9 @@ from typing import Literal
 import torch
 
 from torchkme._inputs import ArrayLike
+from torchkme._out_of_core.rows import Rows, check_alike
+from torchkme._out_of_core.sketches import check_sums, sketch_of
 from torchkme.kernels import Kernel
-from torchkme.stream._rows import Rows, check_alike
-from torchkme.stream._sketches import check_sums, sketch_of
 from torchkme.stream._stream import Estimate, Stream
 
 _SIDES = ("x", "y")

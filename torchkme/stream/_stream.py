@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from torchkme._inputs import check_positive
-from torchkme.stream._sketches import Sketch
-from torchkme.stream._state import Stateful
+from torchkme._out_of_core.sketches import Sketch
+from torchkme._out_of_core.state import Stateful
 
 _Self = TypeVar("_Self", bound="Stream")
 _OLDEST_HALF_LIVES = 50  # older rows weigh nothing in float64 totals; the cap avoids slow denormals

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from torchkme.gram import centrable
 from torchkme.kernels import Kernel
-from torchkme.stream._centred import centrable
 
 _SIMULATED_ALARMS = 400  # fixes their rate to 1 / sqrt(400), or 5%
 _BATCH_ELEMENTS = 2**21

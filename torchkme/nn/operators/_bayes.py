@@ -10,13 +10,12 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from torchkme._inputs import ArrayLike, as_comparable, as_sample, check_finite, working_dtype
+from torchkme._inputs import ArrayLike, as_comparable, as_points, as_sample, check_finite, working_dtype
 from torchkme.embedding import Embedding
 from torchkme.embedding._values import Observable, scalars_at
 from torchkme.gram import median_distance
 from torchkme.kernels import Gaussian, Kernel
 from torchkme.kernels._arguments import resolved, solvable
-from torchkme.kernels._bandwidth import as_points
 from torchkme.nn._fitted import FittedModule, State, as_scalar, check_ridge
 from torchkme.nn.operators._conditional import Conditional
 from torchkme.nn.operators._low_rank import Regressions

@@ -11,10 +11,11 @@ from torchkme._inputs import (
     check_count,
     check_finite,
     check_positive,
+    check_rank,
     working_dtype,
 )
 from torchkme.embedding import Embedding
-from torchkme.embedding._values import Observable, check_rank, values_at
+from torchkme.embedding._values import Observable, values_at
 from torchkme.gram import spread_rows
 from torchkme.kernels import Kernel
 from torchkme.kernels._arguments import resolved, solvable

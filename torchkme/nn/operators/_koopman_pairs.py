@@ -6,8 +6,7 @@ from typing import NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from torchkme._inputs import ArrayLike, as_comparable, as_paired, as_sample, as_tensor
-from torchkme.embedding._values import without_half
+from torchkme._inputs import ArrayLike, as_comparable, as_paired, as_sample, as_tensor, without_half
 
 Trajectories: TypeAlias = ArrayLike | Sequence[ArrayLike]
 

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from torchkme._inputs import ArrayLike, check_finite, working_dtype
+from torchkme._out_of_core.rows import Rows, spans
+from torchkme._out_of_core.state import Stateful
 from torchkme.features import NystromFeatures, sample_frequencies
 from torchkme.features._fourier import check_stationary, frequency_count
-from torchkme.gram._fourier import fourier_sums
+from torchkme.gram import fourier_sums
 from torchkme.kernels import Kernel
 from torchkme.kernels._arguments import check_resolved, frozen
-from torchkme.stream._rows import Rows, spans
-from torchkme.stream._state import Stateful
 
 _CPU_FEATURE_ELEMENTS = 2**20  # features held at once: within the cache, or enough to fill a GPU
 _DEVICE_FEATURE_ELEMENTS = 2**24

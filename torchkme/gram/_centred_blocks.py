@@ -3,7 +3,9 @@
 import torch
 from torch import Tensor
 
-from torchkme.gram import IDENTITY, Factor, LazyGram, Term
+from torchkme._backends.profiles import IDENTITY
+from torchkme._backends.terms import Factor, Term
+from torchkme.gram._lazy import LazyGram
 
 
 def _lone_factor(gram: LazyGram) -> Factor | None:
@@ -17,7 +19,7 @@ def centrable(gram: LazyGram) -> LazyGram:
     return gram if factor is not None and factor.argument == "distance" else gram.widened()
 
 
-def centred(gram: LazyGram, row_offsets: Tensor, column_offsets: Tensor) -> LazyGram:
+def centred_block(gram: LazyGram, row_offsets: Tensor, column_offsets: Tensor) -> LazyGram:
     """``K_ij - row_offsets_i - column_offsets_j`` for a :func:`centrable` K and offsets of shape (n, 1), (m, 1)."""
     rows = row_offsets.to(gram.dtype)
     columns = rows if column_offsets is row_offsets else column_offsets.to(gram.dtype)

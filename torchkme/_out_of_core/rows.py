@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from torchkme._inputs import ArrayLike, as_sample, check_same_device
-from torchkme.gram import spread_rows
-from torchkme.gram._median import EXACT_ROWS
+from torchkme.gram import EXACT_ROWS, spread_rows
 from torchkme.kernels import Kernel
 
 _CPU_CHUNK_ELEMENTS = 2**22
@@ -73,7 +72,9 @@ def pooled_rows(samples: Sequence[Rows], rows: np.ndarray) -> Tensor:
     return torch.cat([sample[rows[(start <= rows) & (rows < stop)] - start] for sample, start, stop in parts])
 
 
-def resolved(kernel: Kernel, samples: Sequence[Rows], device: torch.device, rows: np.ndarray | None = None) -> Kernel:
+def resolved_on_rows(
+    kernel: Kernel, samples: Sequence[Rows], device: torch.device, rows: np.ndarray | None = None
+) -> Kernel:
     """``kernel.resolve(*samples)``, reading only the pooled ``rows``; by default those that it would use."""
     if kernel.is_resolved:
         return kernel
