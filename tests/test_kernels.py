@@ -5,7 +5,7 @@ import torch
 
 import torchkme as kme
 from tests import oracle
-from torchkme.kernels import Energy, Gaussian, Laplace, Linear
+from torchkme.kernels import Deep, Energy, Gaussian, Laplace, Linear, TensorProduct
 
 
 def test_resolve_copies_and_shares_parameters():
@@ -76,3 +76,24 @@ def test_learnable_mixture_weights():
 )
 def test_properties(kernel, characteristic, bounded):
     assert (kernel.is_characteristic, kernel.is_bounded) == (characteristic, bounded)
+
+
+@pytest.mark.parametrize(
+    "combine",
+    [
+        lambda first, second: Deep(lambda rows: 100 * rows, first) + second,
+        lambda first, second: first * Deep(lambda rows: 100 * rows, second),
+        lambda first, second: first + TensorProduct(second, second, 1),
+        lambda first, second: TensorProduct(first, second, 1),
+    ],
+)
+def test_a_kernel_used_twice_takes_a_median_in_each_place(combine):
+    x, y, shared = torch.randn(40, 2) * torch.tensor([1, 30]), torch.randn(40), Gaussian(learnable=True)
+    kernel = combine(shared, shared)
+    resolved = kernel.resolve(x)
+    torch.testing.assert_close(resolved(x).to_dense(), kernel(x).to_dense())
+    assert [id(parameter) for parameter in resolved.parameters()] == [id(shared.log_stretch)]
+
+    fitted, fresh = kme.nn.KernelRidge(kernel).fit(x, y), kme.nn.KernelRidge(kernel)
+    fresh.load_state_dict(fitted.state_dict())
+    torch.testing.assert_close(fresh(x), fitted(x))

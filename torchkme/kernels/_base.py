@@ -103,7 +103,16 @@ def copied(module: _Module, copy_buffer: Callable[[Tensor], Tensor], shared: Ite
         copies |= {id(buffer): copy_buffer(buffer) for buffer in part._buffers.values() if buffer is not None}
         # Torch's dozen empty hook tables are most of the time that deepcopy takes.
         copies |= {id(table): type(table)() for table in vars(part).values() if type(table) in _TABLES and not table}
-    return copy.deepcopy(module, copies)
+    result = copy.deepcopy(module, copies)
+    # A kernel that is used twice may meet other points in each place, so each place needs its own median.
+    for pair in [part for part in result.modules() if isinstance(part, _Pair)]:
+        if _unresolved(pair.left) & _unresolved(pair.right):
+            pair.right = copied(pair.right, lambda buffer: buffer, pair.right.parameters())
+    return result
+
+
+def _unresolved(kernel: Kernel) -> set[Kernel]:
+    return {part for part in kernel.modules() if isinstance(part, Kernel) and not part.is_resolved}
 
 
 def register_positive(module: nn.Module, attribute: str, value: ArrayLike | float, name: str) -> None:

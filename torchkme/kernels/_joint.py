@@ -38,8 +38,8 @@ class TensorProduct(_Pair):
 
     def _fix_medians(self, *samples: Tensor) -> None:
         xs, ys = self._halves(samples)
-        # Separate copies, since one kernel may serve both halves and each needs its own median.
-        self.left, self.right = self.left.resolve(*xs), self.right.resolve(*ys)
+        self.left._fix_medians(*xs)
+        self.right._fix_medians(*ys)
 
     def _halves(self, samples: tuple[Tensor, ...]) -> tuple[list[Tensor], list[Tensor]]:
         if samples[0].shape[1] <= self.split:
