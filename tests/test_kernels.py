@@ -5,7 +5,7 @@ import torch
 
 import torchkme as kme
 from tests import oracle
-from torchkme.kernels import Deep, Energy, Gaussian, Laplace, Linear, TensorProduct
+from torchkme.kernels import Deep, Energy, Gaussian, Laplace, Linear, Matern, RationalQuadratic, TensorProduct
 
 
 def test_resolve_copies_and_shares_parameters():
@@ -97,3 +97,10 @@ def test_a_kernel_used_twice_takes_a_median_in_each_place(combine):
     fitted, fresh = kme.nn.KernelRidge(kernel).fit(x, y), kme.nn.KernelRidge(kernel)
     fresh.load_state_dict(fitted.state_dict())
     torch.testing.assert_close(fresh(x), fitted(x))
+
+
+@pytest.mark.parametrize(
+    "make", [lambda nu: Matern(1.0, nu), lambda alpha: RationalQuadratic(1.0, alpha), lambda gain: gain * Laplace(1.0)]
+)
+def test_different_kernels_print_differently(make):
+    assert repr(make(1.5)) != repr(make(2.5))

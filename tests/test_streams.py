@@ -226,3 +226,9 @@ def test_training_the_kernel_does_not_move_the_features():
 def test_bad_input(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_streams_on_one_landmark_do_not_merge_across_kernels():
+    first, second = [StreamingMMD(Matern(1.0, nu), landmarks=[0.0]) for nu in (0.5, 2.5)]
+    with pytest.raises(ValueError, match="different features"):
+        first.merge(second)

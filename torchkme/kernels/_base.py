@@ -194,3 +194,6 @@ class Multiple(Kernel):
     def blocks(self, *samples: Tensor) -> Blocks:
         inner, gain = self.kernel.blocks(*samples), on_device(self.gain, samples[0].device)
         return lambda i, j: scaled(inner(i, j), gain)
+
+    def extra_repr(self) -> str:
+        return f"gain={self.gain.tolist()}"

@@ -33,6 +33,9 @@ class Matern(RadialKernel):
         super().__init__(shape, bandwidth, learnable, scales)
         self.nu = nu
 
+    def extra_repr(self) -> str:
+        return super().extra_repr() + ("" if isinstance(self, Laplace) else f", nu={self.nu}")
+
 
 class Laplace(Matern):
     """``exp(-r / s)``."""
@@ -57,6 +60,9 @@ class RationalQuadratic(RadialKernel):
         alpha = check_positive(alpha, "alpha")
         super().__init__(Profile("power", -alpha, 1.0, rates=(0.5 / alpha,)), bandwidth, learnable, scales)
         self.alpha = alpha
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + ("" if isinstance(self, InverseMultiquadric) else f", alpha={self.alpha}")
 
 
 class InverseMultiquadric(RationalQuadratic):
