@@ -245,3 +245,17 @@ def test_the_filter_refuses():
         tracker.fit([states, states], [states])
     with pytest.raises(ValueError, match="at least 2 row"):
         tracker.fit(states[:1], states[:1])
+
+
+def test_a_kernel_assigned_later_replaces_the_default():
+    rule = KernelBayesRule()
+    rule.kernel_theta = Gaussian(3.0)
+    assert rule.fit(*linear_pairs(60)).fitted.kernel_theta.bandwidth == 3
+
+
+@pytest.mark.parametrize("layer", [ConditionalMeanEmbedding, KernelBayesRule])
+def test_a_result_outlives_changes_to_its_queries(layer):
+    fitted, queries = layer().fit(*linear_pairs(60)), torch.zeros(3, 1)
+    expected, result = fitted(queries).expect(), fitted(queries)
+    queries += 1
+    assert_close(result.expect(), expected)

@@ -239,3 +239,10 @@ def test_draws_have_the_stated_moments(device):
     assert torch.equal(before, torch.get_rng_state())
     with pytest.raises(ValueError, match="GiB"):
         process.prior(torch.zeros(10**5, device=device)).sample(1)
+
+
+def test_process_values_outlive_changes_to_their_queries():
+    process, queries = GaussianProcess(noise=0.1).fit(torch.randn(20), torch.randn(20)), torch.zeros(3, 1)
+    expected, values = process(queries).mean, process(queries)
+    queries += 1
+    assert_close(values.mean, expected)

@@ -40,12 +40,13 @@ class BayesLayer(FittedModule[_State]):
         self.ridge = None if ridge is None else check_ridge(ridge)
         self.prior_ridge = None if prior_ridge is None else check_ridge(prior_ridge, "prior_ridge")
         self.solver = exact_solver(solver)
-        self._defaults: set[str] = set()
+        self._defaults: list[Kernel] = []  # not their names, as a user may assign another kernel
 
     def _set_kernel(self, name: str, kernel: Kernel | None) -> None:
         if kernel is None:
-            self._defaults.add(name)
-        self.add_module(name, solvable(Gaussian("median_per_feature") if kernel is None else kernel, name))
+            kernel = Gaussian("median_per_feature")
+            self._defaults.append(kernel)
+        self.add_module(name, solvable(kernel, name))
 
     def _settings(self, rows: int, **samples: Tensor) -> dict[str, Tensor | Kernel]:
         """The ridges, and each named kernel resolved on its sample."""
@@ -54,7 +55,8 @@ class BayesLayer(FittedModule[_State]):
             "prior_ridge": as_scalar(_PRIOR_SHIFT / rows if self.prior_ridge is None else self.prior_ridge),
         }
         for name, sample in samples.items():
-            settings[name] = _half_median(sample) if name in self._defaults else resolved(getattr(self, name), sample)
+            kernel = getattr(self, name)
+            settings[name] = _half_median(sample) if kernel in self._defaults else resolved(kernel, sample)
         return settings
 
     def _regressions(self, state: _State, name: str, kernel: Kernel, sample: Tensor, ridge: Tensor) -> Regressions:

@@ -35,7 +35,8 @@ class Conditional(Embedding):
         divisor: Tensor | None = None,
     ) -> None:
         self.kernel, self.atoms = kernel, atoms
-        self._regression, self._given, self._divisor = regression, given, divisor
+        self._regression, self._divisor = regression, divisor
+        self._given = given.clone() if isinstance(given, Tensor) else given  # the caller may reuse its buffer
         self._differentiable = torch.is_grad_enabled()
 
     @cached_property

@@ -51,7 +51,8 @@ class ProcessValues:
     """
 
     def __init__(self, kernel: Kernel, x_new: Tensor, state: _State | None, solver: Solver) -> None:
-        self._kernel, self._x_new, self._state, self._solver = kernel, x_new, state, solver
+        self._kernel, self._state, self._solver = kernel, state, solver
+        self._x_new = x_new.clone()  # the caller may reuse its buffer
         self._dtype = working_dtype(x_new) if state is None else working_dtype(x_new, state.intercept)
 
     @property
