@@ -259,3 +259,8 @@ def test_a_result_outlives_changes_to_its_queries(layer):
     expected, result = fitted(queries).expect(), fitted(queries)
     queries += 1
     assert_close(result.expect(), expected)
+
+
+def test_the_filter_names_the_malformed_argument():
+    with pytest.raises(ValueError, match=r"observations\.flatten"):
+        KernelBayesFilter().fit(torch.randn(9, 2), torch.randn(9, 2, 2))

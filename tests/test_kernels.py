@@ -104,3 +104,13 @@ def test_a_kernel_used_twice_takes_a_median_in_each_place(combine):
 )
 def test_different_kernels_print_differently(make):
     assert repr(make(1.5)) != repr(make(2.5))
+
+
+def test_tensor_product_arguments():
+    x = torch.randn(9, 2)
+    expected = Gaussian()(x[:, 0]) * Laplace()(x[:, 1])
+    torch.testing.assert_close(TensorProduct(None, Laplace(), 1)(x).to_dense(), expected.to_dense())
+    with pytest.raises(TypeError, match="kernel_y must be a kernel"):
+        TensorProduct(None, "gaussian", 1)
+    with pytest.raises(ValueError, match="split must be a whole number"):
+        TensorProduct(None, None, 1.5)

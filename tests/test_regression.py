@@ -246,3 +246,9 @@ def test_process_values_outlive_changes_to_their_queries():
     expected, values = process(queries).mean, process(queries)
     queries += 1
     assert_close(values.mean, expected)
+
+
+@pytest.mark.parametrize("loss", ["logistic", "huber"])
+def test_named_losses_refuse_several_outputs(loss):
+    with pytest.raises(ValueError, match="one y per row"):
+        KernelMachine(loss).fit(torch.randn(9, 2), torch.ones(9, 2))

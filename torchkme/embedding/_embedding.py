@@ -342,5 +342,4 @@ def joint(
                 f"{name} holds integers up to {whole.abs().max()}, which {atoms.dtype} atoms would round. "
                 f"Subtract an offset, or number the labels with {name}.unique(return_inverse=True)."
             )
-    kernel = TensorProduct(kernel_or_default(kernel_x, "kernel_x"), kernel_or_default(kernel_y, "kernel_y"), x.shape[1])
-    return Embedding(kernel, atoms, weights)
+    return Embedding(TensorProduct(kernel_x, kernel_y, x.shape[1]), atoms, weights)

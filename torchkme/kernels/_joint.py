@@ -2,7 +2,9 @@
 
 from torch import Tensor
 
+from torchkme._inputs import check_count
 from torchkme.gram import multiplied
+from torchkme.kernels._arguments import kernel_or_default
 from torchkme.kernels._base import Blocks, Kernel, _Pair
 
 
@@ -10,7 +12,7 @@ class TensorProduct(_Pair):
     """``kernel_x(x, x') * kernel_y(y, y')`` on rows that hold x and y side by side: the kernel of joint distributions.
 
     Args:
-        kernel_x: Acts on the first ``split`` columns, and takes its median there.
+        kernel_x: Acts on the first ``split`` columns, and takes its median there. None is ``Gaussian("median")``.
         kernel_y: Acts on the other columns.
         split: The number of columns of x.
 
@@ -19,11 +21,11 @@ class TensorProduct(_Pair):
         torch.Size([5, 5])
     """
 
-    def __init__(self, kernel_x: Kernel, kernel_y: Kernel, split: int) -> None:
+    def __init__(self, kernel_x: Kernel | None, kernel_y: Kernel | None, split: int) -> None:
+        kernel_x = kernel_or_default(kernel_x, "kernel_x", own=True)
+        kernel_y = kernel_or_default(kernel_y, "kernel_y", own=True)
         super().__init__(kernel_x, kernel_y)
-        if split < 1:
-            raise ValueError(f"split must be the number of columns of x, at least 1, got {split}.")
-        self.split = split
+        self.split = check_count(split, "split")
         self.is_conditionally_positive = self.is_positive_definite
         self.is_characteristic = self.is_positive_definite and kernel_x.is_characteristic and kernel_y.is_characteristic
 

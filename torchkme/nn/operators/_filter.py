@@ -112,7 +112,7 @@ class KernelBayesFilter(BayesLayer[_State]):
     def _parse(self, *data: Any) -> dict[str, Tensor]:
         if len(data) != 2:
             raise ValueError(f"context must be the pair (states, observations), got {len(data)} item(s).")
-        states, observations = as_trajectories(data[0]), as_trajectories(data[1])
+        states, observations = as_trajectories(data[0], "states"), as_trajectories(data[1], "observations")
         if len(states) != len(observations):
             raise ValueError(
                 f"states and observations must hold as many runs, got {len(states)} and {len(observations)}."

@@ -32,7 +32,7 @@ def as_pairs(trajectory: Trajectories, successors: ArrayLike | None, lag: int) -
         names = ("trajectory", "successors")
         x, y = map(without_half, as_paired(*as_comparable(trajectory, successors, names), names))
         return Pairs(torch.stack([x, y], 1).flatten(0, 1), torch.arange(2 * len(x), device=x.device) % 2 == 0, 1)
-    parts = [without_half(part) for part in as_trajectories(trajectory)]
+    parts = [without_half(part) for part in as_trajectories(trajectory, "trajectory")]
     for index, part in enumerate(parts):
         as_comparable(parts[0], part, ("trajectory[0]", f"trajectory[{index}]"), min_rows=0)
     if (longest := max(map(len, parts))) <= lag:
@@ -41,15 +41,15 @@ def as_pairs(trajectory: Trajectories, successors: ArrayLike | None, lag: int) -
     return Pairs(torch.cat(parts), is_start, lag)
 
 
-def as_trajectories(given: Trajectories) -> list[Tensor]:
+def as_trajectories(given: Trajectories, name: str) -> list[Tensor]:
     if not isinstance(given, list | tuple) or not given or as_tensor(given[0]).ndim == 0:
-        return [as_sample(given, "trajectory")]
+        return [as_sample(given, name)]
     shapes = {as_tensor(part).shape for part in given}
     if len(shapes) == 1 and len(shape := shapes.pop()) == 1 and len(given) > shape[0]:
         if isinstance(given[0], list | tuple):  # nested numbers are one sample, as everywhere else
-            return [as_sample(given, "trajectory")]
+            return [as_sample(given, name)]
         raise ValueError(
-            f"trajectory is a list of {len(given)} vectors of length {shape[0]}. If they are successive states, pass "
-            "torch.stack(trajectory); if each is a trajectory of scalars, give it the shape (time, 1)."
+            f"{name} is a list of {len(given)} vectors of length {shape[0]}. If they are successive rows, pass "
+            f"torch.stack({name}); if each is a trajectory of scalars, give it the shape (time, 1)."
         )
-    return [as_sample(part, f"trajectory[{index}]", min_rows=0) for index, part in enumerate(given)]
+    return [as_sample(part, f"{name}[{index}]", min_rows=0) for index, part in enumerate(given)]

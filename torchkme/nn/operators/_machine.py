@@ -1,7 +1,6 @@
 """The representer theorem: a convex loss plus an RKHS penalty is least at some ``sum_i a_i k(x_i, .)``."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Literal
 
 import torch
@@ -24,13 +23,17 @@ def _logistic(scores: Tensor, signs: Tensor) -> Tensor:
     return -functional.logsigmoid(scores * signs)
 
 
+def _huber(predictions: Tensor, y: Tensor) -> Tensor:
+    return functional.huber_loss(predictions, y, reduction="none")
+
+
 def _as_signs(labels: Tensor) -> Tensor:
     if not ((labels == 1) | (labels == (-1 if labels.min() < 0 else 0))).all():
         raise ValueError(f"The logistic loss needs y in {{0, 1}} or {{-1, 1}}, got {labels.unique()[:5].tolist()}.")
     return torch.where(labels > 0, 1, -1)
 
 
-_LOSSES: dict[str, Loss] = {"logistic": _logistic, "huber": partial(functional.huber_loss, reduction="none")}
+_LOSSES: dict[str, Loss] = {"logistic": _logistic, "huber": _huber}
 
 
 class KernelMachine(FittedModule[RidgeState]):
@@ -90,6 +93,8 @@ class KernelMachine(FittedModule[RidgeState]):
         if not ridge > 0:
             raise ValueError(f"ridge must be positive, or the loss may have no minimum; got {float(ridge)}.")
         y = y.squeeze(1) if y.ndim == 2 else y
+        if y.ndim > 1 and self.loss in (_logistic, _huber):
+            raise ValueError(f"This loss takes one y per row, got shape {tuple(y.shape)}. Fit each column on its own.")
         y = _as_signs(y.detach().to(dtype)) if self.loss is _logistic else y
         with reusable(torch.is_grad_enabled()):  # the loss is differentiated in any mode
             newton = Newton(self.loss, kernel, x, y.clone(), len(x) * ridge, self.center, self.solver)
