@@ -57,6 +57,11 @@ def is_transformed() -> bool:
     )
 
 
+def differentiating() -> bool:
+    """Whether derivatives may be asked for. Forward mode goes on under ``no_grad``."""
+    return torch.is_grad_enabled() or forward_ad._current_level >= 0
+
+
 def is_recomputing() -> bool:
     """Whether this forward call comes from inside a backward pass, as under activation checkpointing."""
     return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1

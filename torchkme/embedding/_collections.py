@@ -23,7 +23,7 @@ from torchkme.embedding._eigenpairs import dense_eigenpairs
 from torchkme.embedding._element import Element
 from torchkme.embedding._embedding import Embedding
 from torchkme.kernels import Kernel
-from torchkme.kernels._arguments import kernel_or_default
+from torchkme.kernels._arguments import kernel_or_default, resolved
 
 Distributions: TypeAlias = Embedding | Sequence[Element | ArrayLike] | Tensor
 
@@ -104,8 +104,7 @@ def _as_elements(distributions: Sequence[Element | ArrayLike] | Tensor, kernel: 
     if elements:
         return elements
     samples = [without_half(as_sample(rows, f"distributions[{i}]")) for i, rows in enumerate(given)]
-    kernel = kernel_or_default(kernel)
-    kernel = kernel if kernel.is_resolved else kernel.resolve(*samples)
+    kernel = resolved(kernel_or_default(kernel), *samples)
     return [Embedding(kernel, sample) for sample in samples]
 
 

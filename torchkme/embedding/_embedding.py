@@ -26,7 +26,7 @@ from torchkme.embedding._herding import greedy_indices
 from torchkme.embedding._values import Observable, as_tensor_like, values_at, weighted_sum
 from torchkme.gram import form, weighted
 from torchkme.kernels import Kernel, TensorProduct
-from torchkme.kernels._arguments import kernel_or_default
+from torchkme.kernels._arguments import kernel_or_default, resolved
 
 _NO_MASS = 1e-5  # of the summed magnitudes of the weights
 
@@ -54,7 +54,7 @@ class Embedding(Element):
 
     def __init__(self, kernel: Kernel | None, atoms: ArrayLike, weights: ArrayLike | None = None) -> None:
         kernel, self.atoms = kernel_or_default(kernel), without_half(as_sample(atoms, "atoms"))
-        self.kernel = kernel if kernel.is_resolved else kernel.resolve(self.atoms)
+        self.kernel = resolved(kernel, self.atoms)
         n = self.atoms.shape[0]
         if weights is None:
             weights = torch.full((n,), 1 / n, dtype=working_dtype(self.atoms), device=self.atoms.device)
@@ -297,17 +297,15 @@ class Herd(Embedding):
                     "A difference of distributions has no sample."
                 )
             target, wide = target / target.mass, widest_dtype(candidates.device)
-            values, gram = target(candidates), kernel(candidates)
-            indices = greedy_indices(gram, values.reshape(-1, len(candidates)), count).reshape(
-                *values.shape[:-1], count
-            )
+            values = target(candidates)
+            indices = greedy_indices(kernel(candidates), values.reshape(-1, len(candidates)), count)
+            indices = indices.reshape(*values.shape[:-1], count)
         herd = Herd(kernel, candidates[indices], indices, values.new_zeros(values.shape[:-1]))
         with torch.no_grad():
             if isinstance(target, Embedding) and target.atoms is candidates:  # the values spare a second sweep
-                own = (herd(herd.atoms).to(wide) * herd.weights).sum(-1) - 2 * values.gather(-1, indices).to(wide).mean(
-                    -1
-                )
-                herd.mmd = safe_sqrt(own + (values.to(wide) * target.weights).sum(-1)).to(values.dtype)
+                own = (herd(herd.atoms).to(wide) * herd.weights).sum(-1)
+                between = values.gather(-1, indices).to(wide).mean(-1)
+                herd.mmd = safe_sqrt(own - 2 * between + (values.to(wide) * target.weights).sum(-1)).to(values.dtype)
             else:
                 herd.mmd = (herd - target).norm()
         return herd

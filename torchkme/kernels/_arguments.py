@@ -37,9 +37,9 @@ def solvable(kernel: Kernel | None, name: str = "kernel") -> Kernel:
     return kernel
 
 
-def resolved(kernel: Kernel, sample: Tensor) -> Kernel:
-    """``kernel.resolve(sample)``, without a copy where there is no median."""
-    return kernel if kernel.is_resolved else kernel.resolve(sample)
+def resolved(kernel: Kernel, *samples: Tensor) -> Kernel:
+    """``kernel.resolve(*samples)``, without a copy where there is no median."""
+    return kernel if kernel.is_resolved else kernel.resolve(*samples)
 
 
 def frozen(module: _Module) -> _Module:

@@ -7,7 +7,6 @@ from typing import Any, Generic, TypeVar, get_type_hints
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import forward_ad
 
 from torchkme._autograd import under_torch_func
 from torchkme._inputs import ArrayLike, as_paired, as_tensor, check_finite
@@ -22,11 +21,6 @@ def reusable(differentiable: bool) -> Iterator[None]:
     """For tensors that outlive a call: a later one may train, which those made in inference mode forbid."""
     with torch.inference_mode(False), torch.set_grad_enabled(differentiable):
         yield
-
-
-def differentiating() -> bool:
-    """Whether derivatives may be asked for. Forward mode goes on under ``no_grad``."""
-    return torch.is_grad_enabled() or forward_ad._current_level >= 0
 
 
 class State(nn.Module):

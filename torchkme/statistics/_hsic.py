@@ -68,7 +68,7 @@ def hsic(
         return _weighted_inner(_gram(kernel_x, x), _gram(kernel_y, y), column, positive, reducer)
     if _both_linear(kernel_x, kernel_y) and not distributed and min(x.shape[1], y.shape[1]) <= x.shape[0]:
         return linear_hsic(x, y, unbiased)
-    return centred_inner(_gram(kernel_x, x), _gram(kernel_y, y), unbiased, positive and not unbiased, reducer)
+    return _centred_inner(_gram(kernel_x, x), _gram(kernel_y, y), unbiased, positive and not unbiased, reducer)
 
 
 def cka(
@@ -96,8 +96,8 @@ def cka(
     left, right = _gram(kernel_x, x), _gram(kernel_y, y)
 
     def formula(left: Terms, right: Terms) -> Tensor:
-        joint = centred_inner(left, right, unbiased, not unbiased, reducer)
-        xx, yy = [centred_inner(matrix, matrix, unbiased, False, reducer) for matrix in (left, right)]
+        joint = _centred_inner(left, right, unbiased, not unbiased, reducer)
+        xx, yy = [_centred_inner(matrix, matrix, unbiased, False, reducer) for matrix in (left, right)]
         return _normalised(joint, xx, yy, constant)
 
     if not _tiles_can_centre(left + right):
@@ -105,9 +105,7 @@ def cka(
     return reducer.with_shortcut(formula, partial(_cka_and_gradients, unbiased, constant), left, right)
 
 
-def centred_inner(
-    left: Terms, right: Terms, unbiased: bool, nonnegative: bool = False, reducer: Reducer = LOCAL
-) -> Tensor:
+def _centred_inner(left: Terms, right: Terms, unbiased: bool, nonnegative: bool, reducer: Reducer) -> Tensor:
     """The mean product of two symmetric matrices after centring both."""
     if not _tiles_can_centre(left + right):
         K, L = _centre(widened(left), unbiased, reducer), _centre(widened(right), unbiased, reducer)

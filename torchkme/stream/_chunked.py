@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from torchkme._distributed import LOCAL, reducer_for
+from torchkme._distributed import LOCAL, Group, reducer_for
 from torchkme._inputs import ArrayLike, check_count, widest_dtype
 from torchkme._out_of_core.rows import Rows, check_alike, resolved_on_rows, spans
 from torchkme.gram import LazyGram, centrable, centred_block, centring_offsets, value_and_gradients, weighted
@@ -28,7 +28,7 @@ def chunked_mmd2(
     chunk_rows: int | None = None,
     progress: bool = False,
     distributed: bool = False,
-    group: dist.ProcessGroup | None = None,
+    group: Group = None,
 ) -> Tensor:
     """The exact :func:`torchkme.mmd2` of samples larger than the device or RAM. Time is quadratic.
 
@@ -79,7 +79,7 @@ def chunked_hsic(
     chunk_rows: int | None = None,
     progress: bool = False,
     distributed: bool = False,
-    group: dist.ProcessGroup | None = None,
+    group: Group = None,
 ) -> Tensor:
     """The exact :func:`torchkme.hsic` of samples larger than the device or RAM. Time is quadratic.
 
@@ -130,7 +130,7 @@ class _Sweep:
         device: torch.device | str | None,
         chunk_rows: int | None,
         distributed: bool,
-        group: dist.ProcessGroup | None,
+        group: Group,
     ) -> None:
         shared = reducer_for(distributed, group) is not LOCAL
         self.device, self.group = samples[0].device if device is None else torch.device(device), group

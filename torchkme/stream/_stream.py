@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from torchkme._distributed import Group
 from torchkme._inputs import check_positive
 from torchkme._out_of_core.sketches import Sketch
 from torchkme._out_of_core.state import Stateful
@@ -61,7 +62,7 @@ class Stream(Stateful):
         self._commit(self.state["totals"] + other.state["totals"].to(self.device), sketches)
         return self
 
-    def across_ranks(self: _Self, group: dist.ProcessGroup | None = None) -> _Self:
+    def across_ranks(self: _Self, group: Group = None) -> _Self:
         """A new stream that merges those of all ranks. Every rank must call it; no other method communicates.
 
         This stream keeps only its own rows, so it can go on and be reduced again without counting any twice.

@@ -13,7 +13,7 @@ from torchkme.features import pivoted_cholesky
 from torchkme.gram import LazyGram, spread_rows
 from torchkme.kernels import Kernel, RadialKernel
 
-ROWS = 1000  # the decompositions take cubic time
+_ROWS = 1000  # the decompositions take cubic time
 _STRETCHES = (1.0, 0.5, 0.25, 2.0)  # of the median; a tie goes to the first
 _RIDGES = [10 ** (step / 2 - 6) for step in range(13)]  # times the mean of k(x, x)
 _NEGLIGIBLE = 1e-3 * _RIDGES[0]  # an entry of K that no ridge would notice
@@ -23,9 +23,9 @@ _OUTPUT_RANK = 128
 def choose(kernel: Kernel, x: Tensor, y: Tensor, center: bool, kernel_y: Kernel | None = None) -> tuple[Kernel, float]:
     """The resolved kernel and the ridge with the least error in the (n, c) targets, or in their features."""
     check_finite(x=x, y=y)
-    n, candidates = len(x), [kernel] if kernel.is_resolved else [stretched(kernel, x, by) for by in _STRETCHES]
+    n, candidates = len(x), [kernel] if kernel.is_resolved else [_stretched(kernel, x, by) for by in _STRETCHES]
     with torch.no_grad():
-        rows = spread_rows(min(n, ROWS), n, x.device)
+        rows = spread_rows(min(n, _ROWS), n, x.device)
         x, y = x.detach()[rows], y.detach()[rows]
         if kernel_y is not None:
             outputs = kernel_y(y).detach()
@@ -39,7 +39,7 @@ def choose(kernel: Kernel, x: Tensor, y: Tensor, center: bool, kernel_y: Kernel 
     return candidates[best], size * max(_RIDGES[step] * len(x) / n, _RIDGES[0])
 
 
-def stretched(kernel: Kernel, x: Tensor, stretch: Tensor | float) -> Kernel:
+def _stretched(kernel: Kernel, x: Tensor, stretch: float) -> Kernel:
     """``kernel.resolve(x)``, with each median times ``stretch``."""
     result, parts = kernel.resolve(x), dict(kernel.named_modules(remove_duplicate=False))
     for name, part in result.named_modules():
@@ -48,7 +48,7 @@ def stretched(kernel: Kernel, x: Tensor, stretch: Tensor | float) -> Kernel:
     return result
 
 
-def errors(gram: LazyGram, y: Tensor, shifts: Tensor, center: bool, negligible: float = 0.0) -> Tensor:
+def errors(gram: LazyGram, y: Tensor, shifts: Tensor, center: bool, negligible: float) -> Tensor:
     """The mean squared leave-one-out error for each shift."""
     basis, eigenvalues = _orthogonal_factor(gram, negligible)
     y = y.to(basis.dtype)

@@ -5,11 +5,12 @@ from typing import Literal, TypeVar
 
 from torch import Tensor
 
+from torchkme._autograd import differentiating
 from torchkme._inputs import ArrayLike
 from torchkme.embedding import Embedding
 from torchkme.kernels import Kernel
 from torchkme.kernels._arguments import check_resolved, frozen, resolved, solvable
-from torchkme.nn._fitted import FittedModule, State, as_scalar, check_ridge, differentiating
+from torchkme.nn._fitted import FittedModule, State, as_scalar, check_ridge
 from torchkme.nn.operators import _leave_one_out
 from torchkme.nn.operators._landmarks import LandmarkRegression, fit_chunks
 from torchkme.nn.operators._regression import ExactRegression, FunctionState
