@@ -32,7 +32,7 @@ PROBLEMS = {
 
 def neighbours(regime: str, shape: Shape) -> Iterator[Shape]:
     """The shape, then those one change away."""
-    rows, columns, warps, stages, features, _ = shape
+    rows, columns, warps, stages, features = shape[:5]
     changes: list[dict[str, int]] = [{}, {"rows": rows // 2}, {"rows": 2 * rows}]
     changes += [{"rows": rows // 2, "warps": warps // 2}, {"rows": 2 * rows, "warps": 2 * warps}]
     changes += [{"columns": columns // 2}, {"columns": 2 * columns}]

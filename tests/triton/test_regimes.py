@@ -95,6 +95,15 @@ def test_two_wide_factors(configure, launches, d, e):
     assert listed(launches) == 0
 
 
+def test_many_outputs_narrow_a_streamed_tile(configure):
+    x = make(96, 1, 130, FLOAT)[0]
+    y = x + 0.1 * torch.randn_like(x)
+    (ours,), (theirs,) = leaves(x)
+    actual = kme.hsic(ours, y, Gaussian(1.0, learnable=True), Gaussian(1.0, learnable=True))
+    expected = oracle.hsic(oracle.gaussian(theirs, theirs), oracle.gaussian(y, y))
+    assert_same_gradients(actual, expected, [ours], [theirs], FLOAT)
+
+
 def test_only_tiles_with_close_pairs_are_repaired(configure, launches):
     x, y, _ = make(129, 300, 16, FLOAT)
     y[200] = x[70] + 1e-5
@@ -174,8 +183,9 @@ def test_few_rows_against_many(configure, launches, programs, private):
 
 
 @pytest.mark.parametrize("d", [2, 12])
-def test_deterministic_programs_share_no_cell(configure, launches, deterministic, d):
-    configure(programs=8, table=setups._LARGE_TILES | {"resident 256": setups.Shape(64, 64, 4)})
+def test_deterministic_programs_share_no_cell(configure, launches, deterministic, device, d):
+    table = setups.for_small_problems(device).table
+    configure(programs=8, table=table | {name: setups.Shape(64, 64, 4) for name in ("resident 32", "resident 256")})
     (x, y, bandwidth), twins = leaves(torch.randn(2, 70, d), torch.randn(520, d), torch.tensor([2.0, 3.0]))
     with torch.no_grad():
         y[300] = twins[1][300] = x[1, 69]

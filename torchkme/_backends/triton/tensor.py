@@ -299,7 +299,7 @@ class TensorWriter(Writer):
     def _contract_stored(self, index: int, end: str, scale: str) -> None:
         key = pack_key(self.sweep.outputs[index].points)
         loop, shape, count, width = self.loop, self.shape, self.layouts[key].pieces, self._padded_width(key)
-        across, depth = max(64, shape.columns), shape.features
+        across, depth = max(64, shape.columns), min(shape.features, shape.columns)  # a unit serves one tile
         with loop.block(f"for start in range(0, {width}, {across})"):
             features = loop.variable(f"start + tl.arange(0, {across})")
             total = loop.variable(f"tl.full({shape.rows, across}, 0, {self.real})")
