@@ -39,8 +39,9 @@ class BlockSweep {
 
   void commit(const Call& call, Outputs& outputs) const {
     if (call.reduction == Reduction::kProduct) {
-      outputs.totals[0].add(block.batch, block.x, x_sums_, scale_ * gain_);
-      if (block.term->symmetric) outputs.totals[0].add(block.batch, block.y, y_sums_, scale_ * gain_);
+      Totals& totals = outputs.totals[call.results.size() > 1 ? block.term - call.program.terms.data() : 0];
+      totals.add(block.batch, block.x, x_sums_, scale_ * gain_);
+      if (block.term->symmetric) totals.add(block.batch, block.y, y_sums_, scale_ * gain_);
     } else if (call.reduction == Reduction::kForm) {
       outputs.totals[0].add(block.batch, 0, scale_ * gain_ * sum_);
       if (Totals* gain = outputs.gradients[block.term->gain]) gain->add(block.batch, 0, scale_ * sum_);

@@ -192,3 +192,12 @@ def test_usual_dtypes_give_the_value_of_clean_input(dtype):
         clean = loss(x.float(), y.float(), z.float())
         assert_close(loss(x.to(dtype), y.to(dtype), z.to(dtype)), clean)
         assert_close(loss(x.numpy(), y.numpy(), z.numpy()), clean)
+
+
+def test_cka_keeps_the_sign_of_an_indefinite_kernel():
+    x = torch.randn(30, 2, dtype=torch.float64)
+    y, indefinite = x + 0.1 * torch.randn_like(x), kernels.Energy() * kernels.Energy()
+    sizes = kme.hsic(x, x, indefinite, indefinite) * kme.hsic(y, y)
+    expected = kme.hsic(x, y, indefinite) / sizes.sqrt()
+    assert expected < 0
+    assert_close(kme.cka(x, y, indefinite), expected)

@@ -11,8 +11,9 @@ from torch.testing import assert_close
 import torchkme as kme
 from tests import oracle
 from torchkme import Embedding, GaussianEmbedding
-from torchkme.embedding import _collections, _krylov, _spectra
+from torchkme.embedding import _collections, _spectra
 from torchkme.kernels import Delta, Energy, Gaussian, Laplace, Linear
+from torchkme.solvers import _krylov
 
 UNIT = Gaussian(1.0)
 GOLDEN = ((math.sqrt(5) - 1) / 2) ** (2 * torch.arange(10.0).double() + 1)

@@ -17,7 +17,8 @@ from torch.nn.functional import pad
 from torchkme._backends.terms import to_slots, to_tensors
 from torchkme._inputs import ArrayLike, as_sample, as_tensor, to_widest, working_dtype
 from torchkme._numerics import clamp_rounding
-from torchkme.gram import LazyGram, Term, Terms, form, product, restricted, with_shortcut
+from torchkme.gram import LazyGram, Term, Terms, form, product, restricted, row_sums, with_shortcut
+from torchkme.gram._reductions import weights_or_ones
 
 Group: TypeAlias = "dist.ProcessGroup | None"
 
@@ -34,6 +35,9 @@ class Reducer:
 
     def product(self, terms: Sequence[Term], vectors: Tensor) -> Tensor:
         return product(terms, vectors)
+
+    def row_sums(self, terms: Sequence[Term], weights: Tensor | None = None) -> Tensor:
+        return row_sums(terms, weights)
 
     def with_shortcut(self, formula: Callable[..., Tensor], shortcut: Callable[..., Any], *matrices: Terms) -> Tensor:
         return with_shortcut(formula, shortcut, *matrices)
@@ -101,6 +105,9 @@ class _SharedReducer(Reducer):
         start, stop = self._even_rows(matrix.shape[0])
         strips = [part for term in matrix.terms for part in _strip(term, start, stop)]
         return self._joined(product(strips, vectors.roll(-start, 0))[: stop - start], start, matrix.shape[0])
+
+    def row_sums(self, terms: Sequence[Term], weights: Tensor | None = None) -> Tensor:
+        return torch.stack([self.product([term], weights_or_ones(term, weights)) for term in terms])
 
     def with_shortcut(self, formula: Callable[..., Tensor], shortcut: Callable[..., Any], *matrices: Terms) -> Tensor:
         return formula(*matrices)

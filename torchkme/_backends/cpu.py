@@ -12,7 +12,7 @@ from torch import Tensor
 
 from torchkme._backends import profiles
 from torchkme._backends.terms import Factor, Plan, Term
-from torchkme._backends.tiled import TiledBackend, contiguous_problems
+from torchkme._backends.tiled import TiledBackend, contiguous_problems, unit_weights
 from torchkme._inputs import working_dtype
 
 try:
@@ -42,6 +42,17 @@ class CpuBackend(TiledBackend):
         inputs = [*_prepared(plan, operands, dtype, batch), _contiguous(vectors, dtype, batch)]
         _call(self.core.product, _compile(plan), batch, inputs, [result])
         return result
+
+    def row_sums(self, plan: Plan, operands: Sequence[Tensor], weights: Tensor | None, dtype: torch.dtype) -> Tensor:
+        if plan.has_formula:
+            return super().row_sums(plan, operands, weights, dtype)
+        batch, (n, _) = plan.batch_shape(operands), plan.matrix_shape(operands)
+        sums = torch.empty((len(plan.terms), *batch, n, 1), dtype=dtype, device=_CPU)
+        weights = unit_weights(plan, operands, dtype) if weights is None else _contiguous(weights, dtype, batch)
+        _call(
+            self.core.product, _compile(plan), batch, [*_prepared(plan, operands, dtype, batch), weights], sums.unbind()
+        )
+        return sums
 
     def form(self, plan: Plan, operands: Sequence[Tensor], wanted: Sequence[int], dtype: torch.dtype) -> list[Tensor]:
         program = _compile(plan, tuple(wanted))
@@ -91,7 +102,7 @@ def load(device: torch.device) -> CpuBackend:
     return CpuBackend(capability if capability in INSTRUCTION_SETS else "DEFAULT")
 
 
-def _call(reduction: Any, program: Any, batch: torch.Size, inputs: list[Tensor], results: list[Tensor]) -> None:
+def _call(reduction: Any, program: Any, batch: torch.Size, inputs: list[Tensor], results: Sequence[Tensor]) -> None:
     strides = [tensor.stride(0) for tensor in inputs] if batch else ()
     is_double = results[0].dtype is torch.float64
     reduction(program, _describe(inputs), _describe(results), strides, is_double, torch.get_num_threads())

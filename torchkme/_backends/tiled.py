@@ -43,10 +43,10 @@ class TiledBackend:
                 totals[..., tile.columns, :] += values.mT @ vectors[..., tile.rows, :].to(dtype)
         return totals.to(dtype)
 
-    def row_sums(self, plan: Plan, operands: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
-        """Those of each term apart, as (terms, n, 1), with any batch axis second."""
-        ones = operands[0].new_ones((*plan.batch_shape(operands), plan.matrix_shape(operands)[1], 1), dtype=dtype)
-        return torch.stack([self.product(plan_of(encode([term])), operands, ones, dtype) for term in plan.terms])
+    def row_sums(self, plan: Plan, operands: Sequence[Tensor], weights: Tensor | None, dtype: torch.dtype) -> Tensor:
+        """Those of each term apart, under any (m, 1) weights: (terms, n, 1), with any batch axis second."""
+        weights = unit_weights(plan, operands, dtype) if weights is None else weights
+        return torch.stack([self.product(plan_of(encode([term])), operands, weights, dtype) for term in plan.terms])
 
     @without_autocast
     def form(self, plan: Plan, operands: Sequence[Tensor], wanted: Sequence[int], dtype: torch.dtype) -> list[Tensor]:
@@ -76,7 +76,7 @@ class TiledBackend:
 
     def positive_median(self, values: Tensor) -> Tensor:
         """The lower median of the positive entries along the last axis; 0 where there are none."""
-        rank = ((values > 0).sum(-1, keepdim=True) // 2).clamp_(max=values.shape[-1] - 1)
+        rank = (values > 0).sum(-1, keepdim=True) // 2
         return values.sort(descending=True).values.gather(-1, rank)[..., 0]
 
     @without_autocast
@@ -96,6 +96,10 @@ class TiledBackend:
             for total, waves in zip(totals, (phases.cos(), phases.sin_()), strict=True):
                 total += (waves if weights is None else waves.mul_(weights[start : start + rows, None])).sum(0)
         return totals
+
+
+def unit_weights(plan: Plan, operands: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+    return operands[0].new_ones((*plan.batch_shape(operands), plan.matrix_shape(operands)[1], 1), dtype=dtype)
 
 
 def contiguous_problems(batch: Tensor, dtype: torch.dtype | None = None) -> Tensor:

@@ -19,11 +19,11 @@ from torchkme._inputs import (
     working_dtype,
 )
 from torchkme._numerics import safe_sqrt
-from torchkme.embedding._eigenpairs import dense_eigenpairs
 from torchkme.embedding._element import Element
 from torchkme.embedding._embedding import Embedding
 from torchkme.kernels import Kernel
 from torchkme.kernels._arguments import kernel_or_default, resolved
+from torchkme.solvers._eigenpairs import dense_eigenpairs
 
 Distributions: TypeAlias = Embedding | Sequence[Element | ArrayLike] | Tensor
 

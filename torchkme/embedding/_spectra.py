@@ -9,13 +9,13 @@ from torch import Tensor
 
 from torchkme._inputs import ArrayLike, as_sample, check_finite, check_fits, check_rank, to_widest, working_dtype
 from torchkme._numerics import safe_sqrt
-from torchkme.embedding._eigenpairs import eigenpairs
 from torchkme.embedding._embedding import Embedding
 from torchkme.embedding._fitness import probabilities
-from torchkme.embedding._krylov import block_size, falling_eigh, krylov_eigenpairs, random_columns
 from torchkme.features import pivoted_cholesky
 from torchkme.gram import LazyGram, spread_rows
 from torchkme.kernels import Kernel
+from torchkme.solvers._eigenpairs import eigenpairs
+from torchkme.solvers._krylov import block_size, falling_eigh, krylov_eigenpairs, random_columns
 
 _TOLERANCE = {torch.float32: 1e-4, torch.float64: 1e-10}  # on each residual, relative to its eigenvalue
 _FLOAT32_RANGE = 1e-3  # eigenvalues below this share of the largest need float64

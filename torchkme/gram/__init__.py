@@ -2,14 +2,14 @@
 
 from torchkme._backends.profiles import IDENTITY, Profile, decode
 from torchkme._backends.terms import Factor, Pairs, Term, Terms
-from torchkme.gram._algebra import averaged, multiplied, restricted, scaled, weighted, widened
+from torchkme.gram._algebra import averaged, involved, multiplied, restricted, scaled, weighted, widened
 from torchkme.gram._centred_blocks import centrable, centred_block
-from torchkme.gram._centring import centred, centring_offsets, offset_factor
+from torchkme.gram._centring import bare, centred, centring_offsets, offset_factor
 from torchkme.gram._first_order import value_and_gradients, with_shortcut, with_tensor_shortcut
 from torchkme.gram._fourier import fourier_sums
 from torchkme.gram._lazy import LazyGram
 from torchkme.gram._median import EXACT_ROWS, median_distance, spread_rows
-from torchkme.gram._reductions import dense, form, product
+from torchkme.gram._reductions import dense, form, product, row_sums
 
 __all__ = [
     "EXACT_ROWS",
@@ -21,6 +21,7 @@ __all__ = [
     "Term",
     "Terms",
     "averaged",
+    "bare",
     "centrable",
     "centred",
     "centred_block",
@@ -29,11 +30,13 @@ __all__ = [
     "dense",
     "form",
     "fourier_sums",
+    "involved",
     "median_distance",
     "multiplied",
     "offset_factor",
     "product",
     "restricted",
+    "row_sums",
     "scaled",
     "spread_rows",
     "value_and_gradients",

@@ -1,5 +1,7 @@
 """Sums, multiples and elementwise products of terms of tensors. A sum is just ``left + right``."""
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
 from torchkme._backends.profiles import IDENTITY
@@ -41,6 +43,12 @@ def widened(terms: Terms) -> Terms:
     """The same terms in float64, for formulas whose parts cancel."""
     slots, operands = to_slots(terms)
     return to_tensors(slots, [to_widest(operand) for operand in operands])
+
+
+def involved(terms: Terms, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Those of the tensors that the terms are made of."""
+    used = {id(term.gain) for term in terms} | {id(part) for t in terms for factor in t.factors for part in factor}
+    return [tensor for tensor in tensors if id(tensor) in used]
 
 
 def on_diagonal(terms: Terms) -> Terms:

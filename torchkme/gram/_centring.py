@@ -5,7 +5,7 @@ the term's pairs. The total is then stationary in the offsets, so its gradient m
 Only second derivatives have to follow them. The centred terms of one form all have the same pairs.
 """
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from functools import lru_cache
 
 from torch import Tensor
@@ -19,20 +19,28 @@ def offset_factor(offsets: Tensor) -> Factor:
     return Factor("dot", ZERO, offsets, offsets, x_offset=offsets, y_offset=offsets)
 
 
-def centred(terms: Terms, offsets_of: Callable[[Terms], Tensor]) -> Terms:
-    """Symmetric terms of tensors, each less the offsets that ``offsets_of`` finds for it.
+def bare(matrices: Sequence[Terms], pairs: Pairs = "all") -> Terms:
+    """All their terms without gains and coefficients: what offsets are found for."""
+    return tuple([Term(term.factors, None, 1, pairs) for terms in matrices for term in terms])
+
+
+def centred(matrices: Sequence[Terms], offsets: Tensor) -> list[Terms]:
+    """Symmetric matrices of tensors, less the (terms, n, 1) offsets of their :func:`bare` terms.
 
     Tiles centre single factors only. A product of several gets a term of its own for the offsets, and the
     two cancel, so give it in float64.
     """
-    result: Terms = ()
-    for term in terms:
-        offsets = offsets_of((Term(term.factors),))
-        if len(term.factors) == 1:
-            result += (Term((term.factors[0]._replace(x_offset=offsets, y_offset=offsets),), *term[1:]),)
-        else:
-            result += (term, Term((offset_factor(offsets),), *term[1:]))
-    return result
+    remaining, results = list(offsets.unbind()), []
+    for terms in matrices:
+        result: Terms = ()
+        for term in terms:
+            own = remaining.pop(0)
+            if len(term.factors) == 1:
+                result += (Term((Factor(*term.factors[0][:-2], own, own),), *term[1:]),)
+            else:
+                result += (term, Term((offset_factor(own),), *term[1:]))
+        results.append(result)
+    return results
 
 
 def centring_offsets(row_sums: Tensor, pairs: Pairs) -> Tensor:

@@ -62,12 +62,18 @@ def _median_of(backend: str, points: Tensor) -> Tensor:
     return torch.where(squared > 0, squared, 1).sqrt_()
 
 
-_cached_rows = lru_cache(maxsize=64)(spread_rows)
-
-
 def _subsample(n: int, device: torch.device) -> Tensor:
-    # A tensor that was made while a CUDA graph is captured holds no values afterwards.
-    return (_cached_rows if device.type == "cpu" else spread_rows)(EXACT_ROWS, n, device)
+    if device.type != "cuda":
+        return _cached_rows(n, device, None)
+    if torch.cuda.is_current_stream_capturing():  # a graph must own what it reads, and fills it only when replayed
+        return spread_rows(EXACT_ROWS, n, device)
+    return _cached_rows(n, device, torch.cuda.current_stream(device))
+
+
+@lru_cache(maxsize=64)
+def _cached_rows(n: int, device: torch.device, stream: torch.cuda.Stream | None) -> Tensor:
+    """Each stream has its own, as it would not wait for another's."""
+    return spread_rows(EXACT_ROWS, n, device)
 
 
 def _fake_median(backend: str, samples: list[Tensor]) -> Tensor:

@@ -50,7 +50,7 @@ def run_form(
     engine = backend_for(plan, backend, flat[0].device)
     if plan.has_centring:
         plan, parts = with_offsets(plan, len(flat))
-        flat = [*flat, *centring_offsets(engine.row_sums(parts, flat, dtype), parts.terms[0].pairs).unbind()]
+        flat = [*flat, *centring_offsets(engine.row_sums(parts, flat, None, dtype), parts.terms[0].pairs).unbind()]
     results = engine.form(plan, flat, wanted, dtype)
     # Only rounding makes it negative, so the derivatives stay as they are. A formula may be truly indefinite.
     if nonnegative and not plan.has_formula:

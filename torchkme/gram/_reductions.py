@@ -5,8 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from torchkme._backends import choice
-from torchkme._backends.terms import Term, as_text, encode, pack
+from torchkme._autograd import is_plain, is_transformed, tracked
+from torchkme._backends import backend_for, choice
+from torchkme._backends.terms import Term, as_text, encode, pack, plan_of
+from torchkme._inputs import working_dtype
 from torchkme.gram import _rules
 
 
@@ -14,6 +16,22 @@ def product(terms: Sequence[Term], vectors: Tensor) -> Tensor:
     """The sum of the terms times an (m, c) matrix."""
     spec, operands = _pack(terms)
     return _rules.product(spec, choice.name, vectors, *operands)
+
+
+def row_sums(terms: Sequence[Term], weights: Tensor | None = None) -> Tensor:
+    """Those of each term apart, under any (m, 1) weights, as (terms, n, 1). Without derivatives it is one call."""
+    spec, operands = _pack(terms)
+    given = [] if weights is None else [weights]
+    if is_transformed() or tracked(operands + given) or not is_plain(operands + given):
+        return torch.stack([product([term], weights_or_ones(term, weights)) for term in terms])
+    plan = plan_of(spec)
+    backend = backend_for(plan, choice.name, operands[0].device)
+    return backend.row_sums(plan, operands, weights, plan.dtype(operands, *given))
+
+
+def weights_or_ones(term: Term, weights: Tensor | None) -> Tensor:
+    points = term.factors[0].y
+    return points.new_ones((points.shape[0], 1), dtype=working_dtype(points)) if weights is None else weights
 
 
 def form(terms: Sequence[Term], nonnegative: bool = False) -> Tensor:

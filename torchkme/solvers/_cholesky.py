@@ -36,3 +36,12 @@ def cholesky_solve(lower: Tensor, right: Tensor) -> Tensor:
     half = torch.linalg.solve_triangular(lower, right, upper=False)
     solution: Tensor = torch.linalg.solve_triangular(lower.mT, half, upper=True)
     return solution
+
+
+def row_products(rows: Tensor) -> Tensor:
+    """``rows @ rows.T`` from the blocks of one triangle, in little more than half the operations."""
+    count, step = len(rows), 128
+    upper = rows.new_zeros(count, count)
+    for start in range(0, count, step):
+        upper[start : start + step, start:] = rows[start : start + step] @ rows[start:].mT
+    return upper.triu() + upper.triu(1).mT

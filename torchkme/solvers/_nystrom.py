@@ -18,8 +18,8 @@ from tqdm.auto import tqdm
 
 from torchkme._inputs import ArrayLike, as_comparable, as_sample, check_finite, check_fits, widest_dtype
 from torchkme.solvers._base import ConvergenceError, Matrix, Method, Report
+from torchkme.solvers._cholesky import row_products
 from torchkme.solvers._conjugate_gradient import iterate
-from torchkme.solvers._preconditioner import row_products
 
 Gram = Callable[..., Matrix]  # a kernel with a fixed bandwidth
 
@@ -31,7 +31,7 @@ _MAX_ITERATIONS = 200
 class Nystrom(Method):
     """An approximation for millions of rows, which looks for the answer among the kernels of a few landmarks.
 
-    It serves :class:`~torchkme.nn.KernelRidge` and :class:`~torchkme.nn.ConditionalMeanEmbedding`. Time is linear
+    It serves ridge regression, conditional embeddings, their independence loss and Koopman operators. Time is linear
     in the rows, and a fit needs ``landmarks ** 2`` memory beside the data.
 
     Args:

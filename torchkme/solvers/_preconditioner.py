@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchkme._inputs import widest_dtype
 from torchkme.solvers._base import Matrix
-from torchkme.solvers._cholesky import cholesky_solve, shifted_cholesky
+from torchkme.solvers._cholesky import cholesky_solve, row_products, shifted_cholesky
 
 _BLOCK = 64  # pivots drawn at once
 _LIFT = 32  # roundings of the identity, without which cancellation could turn the largest directions negative
@@ -28,15 +28,6 @@ def nystrom_preconditioner(matrix: Matrix, shift: float, rank: int) -> Callable[
         return None
     lift = 1 + _LIFT * torch.finfo(matrix.dtype).eps
     return lambda vectors: vectors.addmm(factor.mT, cholesky_solve(lower, factor @ vectors), beta=lift, alpha=-1)
-
-
-def row_products(rows: Tensor) -> Tensor:
-    """``rows @ rows.T`` from the blocks of one triangle, in little more than half the operations."""
-    count, step = len(rows), 2 * _BLOCK
-    upper = rows.new_zeros(count, count)
-    for start in range(0, count, step):
-        upper[start : start + step, start:] = rows[start : start + step] @ rows[start:].mT
-    return upper.triu() + upper.triu(1).mT
 
 
 def _pivoted_cholesky(matrix: Matrix, diagonal: Tensor, rank: int, shift: float) -> tuple[Tensor, float]:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torchkme._distributed import LOCAL, Group, Reducer, reducer_for
 from torchkme._inputs import ArrayLike, as_paired, widest_dtype
 from torchkme._numerics import clamp_rounding
-from torchkme.gram import LazyGram, Terms, averaged, multiplied, offset_factor, value_and_gradients, widened
+from torchkme.gram import LazyGram, Terms, averaged, involved, multiplied, offset_factor, value_and_gradients, widened
 from torchkme.kernels import Kernel
 from torchkme.kernels._arguments import kernel_or_default
 from torchkme.statistics._hsic import hsic
@@ -66,16 +66,18 @@ def _one_each(kernels: Sequence[Kernel | None] | Kernel | None, count: int) -> l
 
 
 def _row_means(grams: Sequence[Terms], reducer: Reducer) -> Tensor:
-    """Shape (n, p). Three numbers near 1 cancel in dHSIC, so all of it runs in float64."""
+    """Shape (p, n, 1). Three numbers near 1 cancel in dHSIC, so all of it runs in float64."""
     points = grams[0][0].factors[0].x
     n = points.shape[0]
-    uniform = points.new_ones((n, 1), dtype=widest_dtype(points.device)) / n
-    return torch.cat([reducer.product(gram, uniform) for gram in grams], 1)
+    means = reducer.row_sums(sum(grams, ()), points.new_ones((n, 1), dtype=widest_dtype(points.device)) / n)
+    if means.shape[0] == len(grams):
+        return means
+    return torch.stack([terms.sum(0) for terms in means.split([len(gram) for gram in grams])])
 
 
 def _formula(reducer: Reducer, *grams: Terms) -> Tensor:
     joint = reducer.form(averaged(widened(reduce(multiplied, grams))))
-    means = _row_means(grams, reducer).unbind(1)
+    means = _row_means(grams, reducer).unbind()
     product_of_marginals = reduce(torch.mul, [column.mean() for column in means])
     value = joint + product_of_marginals - 2 * reduce(torch.mul, means).mean()
     return clamp_rounding(value).to(LazyGram(sum(grams, ())).dtype)
@@ -84,22 +86,15 @@ def _formula(reducer: Reducer, *grams: Terms) -> Tensor:
 def _shortcut(wanted: Sequence[Tensor], *grams: Terms) -> list[Tensor]:
     """The marginal part is linear in each matrix, so one sweep with the right pair weights has all gradients."""
     means = _row_means(grams, LOCAL)
-    rows = torch.cat([means, means.mean(0, keepdim=True)])
-    own = torch.eye(len(grams), dtype=torch.bool, device=rows.device)
-    others = rows[:, None].masked_fill(own, 1).prod(2)  # the products over all variables but one
-    offsets = others[:-1].sub(others[-1], alpha=0.5)
+    rows = torch.cat([means, means.mean(1, keepdim=True)], 1).unbind()
     # Weighted by its offsets, any one matrix has the marginal part for its mean. Keep those that have gradients.
-    moving = [index for index, gram in enumerate(grams) if _involves(gram, wanted)] or [0]
+    moving = [index for index, gram in enumerate(grams) if involved(gram, wanted)] or [0]
     terms = reduce(multiplied, grams)
     for index in moving:
-        weights = offset_factor(offsets[:, index : index + 1].contiguous())
-        terms += tuple([term.times(weights) for term in grams[index]])
+        others = reduce(torch.mul, rows[:index] + rows[index + 1 :])
+        offsets = others[:-1].sub(others[-1], alpha=0.5)
+        terms += tuple([term.times(offset_factor(offsets)) for term in grams[index]])
     value, *gradients = value_and_gradients(averaged(terms), wanted)
     if len(moving) > 1:
-        value.add_((offsets[:, 0] * means[:, 0]).mean(), alpha=2 * (len(moving) - 1))
+        value.add_((offsets * means[index]).mean(), alpha=2 * (len(moving) - 1))
     return [value.clamp_min_(0).to(LazyGram(sum(grams, ())).dtype), *gradients]
-
-
-def _involves(terms: Terms, tensors: Sequence[Tensor]) -> bool:
-    used = {id(term.gain) for term in terms} | {id(part) for t in terms for factor in t.factors for part in factor}
-    return any(id(tensor) in used for tensor in tensors)

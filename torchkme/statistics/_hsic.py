@@ -15,10 +15,11 @@ from torchkme.gram import (
     Pairs,
     Term,
     Terms,
+    bare,
     centred,
     centring_offsets,
+    involved,
     multiplied,
-    restricted,
     value_and_gradients,
     widened,
 )
@@ -83,7 +84,7 @@ def cka(
 ) -> Tensor:
     """Centred kernel alignment, ``hsic(x, y) / sqrt(hsic(x, x) hsic(y, y))``. Takes the arguments of :func:`hsic`.
 
-    The biased value lies in [0, 1]. It is 0 if either sample is constant.
+    With the usual kernels the biased value lies in [0, 1]. It is 0 if either sample is constant.
     """
     reducer = reducer_for(distributed, group)
     x, y = reducer.gather(x=x, y=y)
@@ -94,27 +95,27 @@ def cka(
     # Constant input leaves rounding over rounding, so it is recognised on the points.
     constant = (x == x[:1]).all() | (y == y[:1]).all()
     left, right = _gram(kernel_x, x), _gram(kernel_y, y)
+    positive = kernel_x.is_conditionally_positive and kernel_y.is_conditionally_positive and not unbiased
 
     def formula(left: Terms, right: Terms) -> Tensor:
-        joint = _centred_inner(left, right, unbiased, not unbiased, reducer)
+        joint = _centred_inner(left, right, unbiased, positive, reducer)
         xx, yy = [_centred_inner(matrix, matrix, unbiased, False, reducer) for matrix in (left, right)]
         return _normalised(joint, xx, yy, constant)
 
     if not _tiles_can_centre(left + right):
         return formula(left, right)
-    return reducer.with_shortcut(formula, partial(_cka_and_gradients, unbiased, constant), left, right)
+    return reducer.with_shortcut(formula, partial(_cka_and_gradients, unbiased, positive, constant), left, right)
 
 
 def _centred_inner(left: Terms, right: Terms, unbiased: bool, nonnegative: bool, reducer: Reducer) -> Tensor:
     """The mean product of two symmetric matrices after centring both."""
     if not _tiles_can_centre(left + right):
-        K, L = _centre(widened(left), unbiased, reducer), _centre(widened(right), unbiased, reducer)
+        K, L = _centre([widened(left), widened(right)], unbiased, reducer)
         return reducer.form(_mean_product(K, L, unbiased), nonnegative).to(LazyGram(left + right).dtype)
     if reducer is LOCAL:  # the engine finds the offsets, and knows that gradients need not follow them
         return reducer.form(_mean_product(left, right, unbiased, uncentred=True), nonnegative)
-    K = _centre(left, unbiased, reducer)
-    L = K if right is left else _centre(right, unbiased, reducer)
-    return reducer.form(_mean_product(K, L, unbiased), nonnegative)
+    both = _centre([left] if right is left else [left, right], unbiased, reducer)
+    return reducer.form(_mean_product(both[0], both[-1], unbiased), nonnegative)
 
 
 def _both_linear(kernel_x: Kernel, kernel_y: Kernel) -> bool:
@@ -132,11 +133,9 @@ def _gram(kernel: Kernel, sample: Tensor) -> Terms:
     return kernel.blocks(sample)(0, 0)
 
 
-def _centre(terms: Terms, unbiased: bool, reducer: Reducer) -> Terms:
+def _centre(matrices: Sequence[Terms], unbiased: bool, reducer: Reducer) -> list[Terms]:
     pairs: Pairs = "distinct" if unbiased else "all"
-    points = terms[0].factors[0].x
-    ones = points.new_ones((points.shape[0], 1), dtype=working_dtype(points))
-    return centred(terms, lambda part: centring_offsets(reducer.product(restricted(part, pairs), ones), pairs))
+    return centred(matrices, centring_offsets(reducer.row_sums(bare(matrices, pairs)), pairs))
 
 
 def _mean_product(left: Terms, right: Terms, unbiased: bool, uncentred: bool = False) -> Terms:
@@ -151,23 +150,28 @@ def _normalised(joint: Tensor, xx: Tensor, yy: Tensor, constant: Tensor) -> Tens
 
 
 def _cka_and_gradients(
-    unbiased: bool, constant: Tensor, wanted: Sequence[Tensor], left: Terms, right: Terms
+    unbiased: bool, nonnegative: bool, constant: Tensor, wanted: Sequence[Tensor], left: Terms, right: Terms
 ) -> list[Tensor]:
     """With c the normaliser, ``d cka = c d joint - cka (d xx / xx + d yy / yy) / 2``."""
-    K, L = _centre(left, unbiased, LOCAL), _centre(right, unbiased, LOCAL)
-    joint, *gradients = value_and_gradients(_mean_product(K, L, unbiased), wanted, not unbiased)
-    # Holding one copy of the matrix still gives half the gradient of its square, at half the cost.
-    (xx, *x_halves), (yy, *y_halves) = [
-        value_and_gradients(_mean_product(matrix, LazyGram(matrix).detach().terms, unbiased), wanted)
-        for matrix in (K, L)
-    ]
-    flat = constant | (torch.minimum(xx, yy) <= 0)
-    x_scale, y_scale = xx.rsqrt().masked_fill_(flat, 0), yy.rsqrt().masked_fill_(flat, 0)
-    normaliser = x_scale * y_scale
+    K, L = _centre([left, right], unbiased, LOCAL)
+    joint, *gradients = value_and_gradients(_mean_product(K, L, unbiased), wanted, nonnegative)
+    sizes, halves = [], []
+    for matrix in (K, L):
+        # Holding one copy of the matrix still gives half the gradient of its square, at half the cost.
+        moving = involved(matrix, wanted)
+        still = LazyGram(matrix).detach().terms if moving else matrix
+        size, *parts = value_and_gradients(_mean_product(matrix, still, unbiased), moving)
+        sizes.append(size)
+        halves.append(dict(zip(map(id, moving), parts, strict=True)))
+    squares = torch.stack(sizes)
+    squares.masked_fill_((squares <= 0).logical_or_(constant), torch.inf)
+    normaliser = squares.rsqrt().prod()
     value = joint * normaliser
-    x_pull, y_pull = value * x_scale.square(), value * y_scale.square()
-    for gradient, x_half, y_half in zip(gradients, x_halves, y_halves, strict=True):
-        gradient.mul_(normaliser).addcmul_(x_half, x_pull, value=-1).addcmul_(y_half, y_pull, value=-1)
+    for tensor, gradient in zip(wanted, gradients, strict=True):
+        gradient.mul_(normaliser)
+        for side, own in enumerate(halves):
+            if id(tensor) in own:
+                gradient.addcmul_(own[id(tensor)], value / squares[side], value=-1)
     return [value, *gradients]
 
 
@@ -177,12 +181,9 @@ def _weighted_inner(left: Terms, right: Terms, weights: Tensor, nonnegative: boo
 
     def terms(left: Terms, right: Terms, pair_weights: Terms) -> Terms:
         column = pair_weights[0].factors[0].x
-
-        def offsets(part: Terms) -> Tensor:
-            means = reducer.product(part, column)
-            return means.sub((means * column).sum(), alpha=0.5)
-
-        return multiplied(multiplied(centred(left, offsets), centred(right, offsets)), pair_weights)
+        means = reducer.row_sums(bare([left, right]), column)
+        K, L = centred([left, right], means.sub((means * column).sum(1, keepdim=True), alpha=0.5))
+        return multiplied(multiplied(K, L), pair_weights)
 
     # The total is stationary in the offsets, so the first derivative may take them for constants.
     return reducer.with_shortcut(

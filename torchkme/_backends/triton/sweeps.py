@@ -56,9 +56,10 @@ class Job:
 
 
 @lru_cache(maxsize=1024)
-def product_jobs(plan: Plan, vectors: int) -> tuple[Job, ...]:
+def product_jobs(plan: Plan, vectors: int, apart: bool = False) -> tuple[Job, ...]:
     points = Factor("dot", IDENTITY, None, vectors)
-    return tuple([_job(term, [(0, Output("product", _values(term), term.gain, 1, points))]) for term in plan.terms])
+    outputs = [Output("product", _values(term), term.gain, 1, points) for term in plan.terms]
+    return tuple([_job(term, [(index * apart, outputs[index])]) for index, term in enumerate(plan.terms)])
 
 
 @lru_cache(maxsize=1024)

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from torchkme._inputs import widest_dtype
-from torchkme.embedding._eigenpairs import dense_eigenpairs
-from torchkme.embedding._krylov import block_size, krylov_eigenpairs, random_columns
 from torchkme.features import pivoted_cholesky
 from torchkme.gram import LazyGram
 from torchkme.kernels import Kernel
 from torchkme.nn.operators._koopman_pairs import Pairs
 from torchkme.solvers import ConvergenceError, Inverse, Solver
+from torchkme.solvers._eigenpairs import dense_eigenpairs
+from torchkme.solvers._krylov import block_size, krylov_eigenpairs, random_columns
 
 _TOLERANCE = {torch.float32: 1e-5, torch.float64: 1e-9}  # on the eigenvalues, by the dtype of the data
 _WEAKEST_PIVOT = 1e4  # in units of eps k(x, x); weaker ones could be lost when the pivots are factorised again

@@ -9,8 +9,7 @@ from torchkme.features import pivoted_cholesky
 from torchkme.kernels import Kernel
 from torchkme.nn.operators._regression import ExactRegression, Function, Regression
 from torchkme.solvers import Automatic, Report, Solver
-from torchkme.solvers._cholesky import cholesky_solve
-from torchkme.solvers._preconditioner import row_products
+from torchkme.solvers._cholesky import cholesky_solve, row_products
 
 _LARGEST_RANK = 512
 _FACTOR_ENTRIES = 2**25  # 256 MiB

@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 
 from torchkme._autograd import Function
-from torchkme.embedding._krylov import falling_eigh
-from torchkme.solvers import ConvergenceError
+from torchkme.solvers._base import ConvergenceError
 from torchkme.solvers._conjugate_gradient import iterate
+from torchkme.solvers._krylov import falling_eigh
 
 Multiply: TypeAlias = Callable[..., Tensor]  # (columns, *operands) -> A @ columns
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchkme._inputs import check_fits
-from torchkme.solvers import ConvergenceError
+from torchkme.solvers._base import ConvergenceError
 
 _MOST_PRODUCTS = 300
 _BLOCKS_KEPT = 12  # the basis restarts beyond so many blocks
