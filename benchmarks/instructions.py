@@ -47,9 +47,11 @@ def per_pair(kernel: Kernel, d: int) -> Counter[str]:
     if shape.step:
         columns, counts = UNROLL * shape.step, kernel.opcodes(kernel.hot_loops[0])
     else:
-        columns, counts = shape.columns, kernel.shortest_round(kernel.loops[0])
+        around = [loop for loop in kernel.loops if kernel.hot_loops[0].start in loop]
+        tiles = around[-2] if shape.features else around[-1]
+        columns, counts = shape.columns, kernel.shortest_round(tiles)
         for loop in kernel.hot_loops * bool(shape.features):
-            for _ in range(d // shape.features - 1):
+            for _ in range(d // shape.features - (loop.start in tiles)):
                 counts += kernel.opcodes(loop)
     pairs = shape.rows * columns / (32 * shape.warps)
     return Counter({opcode: count / pairs for opcode, count in counts.items()})

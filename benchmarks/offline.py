@@ -84,9 +84,13 @@ class Kernel:
 
     @property
     def hot_loops(self) -> list[range]:
-        """The innermost loops of the loop over tiles, or that loop itself."""
-        within = [loop for loop in self.loops if loop.start in self.loops[0]]
-        return [loop for loop in within if not any(other != loop and other[-1] in loop for other in within)]
+        """The innermost loops that nearly all tiles go through."""
+        inner = [loop for loop in self.loops if not any(other != loop and other[-1] in loop for other in self.loops)]
+        if self.role != "tensor":
+            return [loop for loop in inner if loop.start in self.loops[0]]
+        products = [loop for loop in inner if any(opcode.endswith("MMA") for opcode in self.opcodes(loop))]
+        products.sort(key=lambda loop: loop.start)
+        return products if self.shape.features else products[:1]  # the second takes the few masked tiles
 
     def opcodes(self, loop: range) -> Counter[str]:
         """All that the loop holds."""

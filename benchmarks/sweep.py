@@ -38,7 +38,13 @@ def neighbours(regime: str, shape: Shape) -> Iterator[Shape]:
     changes += [{"columns": columns // 2}, {"columns": 2 * columns}]
     changes += [{"features": features // 2}, {"features": 2 * features}] * bool(features)
     on_tensor_cores = stages > 1
-    changes += [{"stages": stages - 1}, {"stages": stages + 1}] * on_tensor_cores
+    changes += [
+        {"stages": stages - 1},
+        {"stages": stages + 1},
+        {"registers": 128},
+        {"registers": 168},
+    ] * on_tensor_cores
+    changes += [{"group": shape.group // 2}, {"group": 2 * shape.group}] * bool(shape.group)
     for change in changes:
         other = shape._replace(**change)
         # A repair's block must divide every tensor-core tile, and that must divide the padding.

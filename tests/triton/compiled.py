@@ -69,7 +69,7 @@ OTHERS = {
     "narrow fourier": (fourier(3), False),
     "wide fourier": (fourier(64), True),
 }
-CASES = [(name, 90) for name in REGIMES | OTHERS] + [(name, 80) for name in REGIMES if name != "resident 256"]
+CASES = [(name, 90) for name in REGIMES | OTHERS] + [(name, 80) for name in shapes.hardware((8, 0), 1).table]
 
 
 def test_the_cases_cover_the_launch_table():

@@ -29,7 +29,6 @@ _EXACT = {
 _PORTABLE = {
     "resident 32": Shape(64, 64, 4, 3),
     "resident 64": Shape(64, 32, 4, 3),
-    "resident 128": Shape(64, 32, 4, 2),
     "streamed": Shape(128, 64, 8, 3, features=32, group=512),
     "double": Shape(64, 32, 4, 2, features=16, group=256),
 }

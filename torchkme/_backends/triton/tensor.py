@@ -13,7 +13,7 @@ import torch
 from torchkme._backends import profiles
 from torchkme._backends.terms import Factor
 from torchkme._backends.triton.code import Code
-from torchkme._backends.triton.functions import flat_radius, leading_rate, times
+from torchkme._backends.triton.functions import flat_radius
 from torchkme._backends.triton.packing import LEAST, ROW_MULTIPLE, TOP, Layout, Packed
 from torchkme._backends.triton.shapes import Shape
 from torchkme._backends.triton.sweeps import Output
@@ -62,9 +62,8 @@ class TensorWriter(Writer):
         with loop.block(f"for visit in range(first, whole - (beyond - diagonal), {columns})"):
             loop.add("left = visit" + " + tl.where(visit < diagonal, 0, beyond - diagonal)" * has_diagonal)
             self._tile(edge=False)
-        with loop.block(
-            f"for visit in tl.range(diagonal, beyond + tl.maximum(last - whole, 0), {columns}, num_stages=1)"
-        ):
+        plain = "num_stages=1, disable_licm=True"  # what this loop hoisted would take registers from the first
+        with loop.block(f"for visit in tl.range(diagonal, beyond + tl.maximum(last - whole, 0), {columns}, {plain})"):
             loop.add("left = visit + tl.where(visit < beyond, 0, whole - beyond)")
             self._tile(edge=True)
 
@@ -85,9 +84,10 @@ class TensorWriter(Writer):
         if edge:
             self.start_tile()
         self.products = {key: self._product(key) for key in self.layouts if key.x is not None}
+        weights = [self.weights(output, edge) for output in self.sweep.outputs]
         self._judge()
         for index, output in enumerate(self.sweep.outputs):
-            tile, scale = self.weights(output, edge)
+            tile, scale = weights[index]
             if self._is_packed(output):
                 self._contract(index, self._off_diagonal(pack_key(output.points), tile), scale)
             else:
@@ -199,7 +199,8 @@ class TensorWriter(Writer):
             return self.stretched(self.products[key], multiple)
         norms, own = self.before.let(f"{self._norms(key)} * {self.stretch(multiple)}"), "0.0"
         if self.lifted:
-            norms, own = f"({norms} + {self._lift()})", f"{self._lift()}[:, None]"
+            lift = self._lift(self.stretch(multiple), norms)
+            norms, own = f"({norms} + {lift})", f"{lift}[:, None]"
         tile = self.loop.let(f"{self.products[key]} * {self.stretch(multiple)} + {norms}[:, None]")
         return self._off_diagonal(key, tile, own)
 
@@ -215,12 +216,12 @@ class TensorWriter(Writer):
         tile = f'tl.where({self.kept_pairs()}, {tile}, float("inf"))' if self.masked else tile
         return self.loop.let(f"tl.min({tile}, 1)")
 
-    def _lift(self) -> str:
+    def _lift(self, stretch: str, norms: str) -> str:
         """The power of 2 that brings each row's largest exponential near 1. It joins the exponent for free."""
-        (factor,), key = self.sweep.factors, self.distances[0]
-        rate = times(self.scalar(factor.metric), leading_rate(profiles.decode(factor.profile)))
-        largest = f"({self._nearest(key)} + {self._norms(key)}) * {self.stretch(rate + self._unit(key))}"
-        return self.loop.let(f"tl.floor({_LIFTED_TO} - tl.maximum({largest}, {_LIFTED_TO - 126}))")
+        largest = f"{self._nearest(self.distances[0])} * {stretch} + {norms}"
+        lift = self.loop.let(f"tl.floor({_LIFTED_TO} - tl.maximum({largest}, {_LIFTED_TO - 126}))")
+        self._lowering = self.loop.let(f"tl.exp2(-{lift})")
+        return lift
 
     def _judge(self) -> None:
         """Lists the tile unless it is sound."""
@@ -255,10 +256,7 @@ class TensorWriter(Writer):
 
     def row_sums(self, tile: str) -> str:
         sums = super().row_sums(tile)
-        return self._if_sound(f"{sums} * {self._lowering()}" if self.lifted else sums, "0.0")
-
-    def _lowering(self) -> str:
-        return self.loop.let(f"tl.exp2(-{self._lift()})")
+        return self._if_sound(f"{sums} * {self._lowering}" if self.lifted else sums, "0.0")
 
     def write_matrix(self, index: int, tile: str, scale: str, condition: str = "") -> None:
         super().write_matrix(index, tile, scale, self._sound_mask())
@@ -320,7 +318,7 @@ class TensorWriter(Writer):
         if layout.dtype is torch.float64:
             return [tile], self.before.let(f"tl.full(({self.shape.rows},), 1, tl.float64)")
         if self.lifted:
-            scaled, unit = tile, self._lowering()
+            scaled, unit = tile, self._lowering
         else:
             unit = self.loop.let(f"tl.maximum(tl.max(tl.abs({tile}), 1), {LEAST!r}) * {1 / TOP!r}")
             scaled = self.loop.let(f"{tile} * (1 / {unit})[:, None]")
