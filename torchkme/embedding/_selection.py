@@ -149,10 +149,11 @@ def natural_gradient(population: Embedding, objective: Observable, statistics: O
     before, values = _with_values(population, objective, "objective")
     columns = values_at(population.atoms, statistics, "statistics").reshape(len(values), -1)
     check_finite(objective=values, statistics=columns)
-    table = torch.cat([columns.to(values.dtype), values[:, None]], 1)
-    table = table - table[before.argmax(-1, keepdim=True)]  # makes a constant column exactly 0
-    table = table - before[..., None, :] @ table
-    moments = table[..., :-1].mT @ (before[..., None] * table)
+    table = torch.cat([columns.T, values[None]])  # a row for each statistic, so that all steps run along the atoms
+    heaviest = table.T[before.argmax(-1, keepdim=True)].mT
+    table = table - heaviest  # makes a constant row exactly 0
+    table = table - table @ before[..., None]
+    moments = (table[..., :-1, :] * before[..., None, :]) @ table.mT
     variances = moments.detach().diagonal(0, -2, -1)
     units = variances.masked_fill(variances == 0, 1).rsqrt()[..., None]  # so that redundancy is judged without units
     inverse = torch.linalg.pinv(

@@ -119,7 +119,7 @@ class RandomFourierFeatures(nn.Module):
         if x.shape[1] != self.directions.shape[1]:
             raise ValueError(f"x must have dimension={self.directions.shape[1]} columns, got shape {tuple(x.shape)}.")
         frequencies, weights = self.spectrum()
-        return waves(x, frequencies) * weights.sqrt().repeat(2).to(working_dtype(x))
+        return waves(x, frequencies).mul_(weights.sqrt().repeat(2).to(working_dtype(x)))
 
 
 def waves(points: Tensor, frequencies: Tensor) -> Tensor:

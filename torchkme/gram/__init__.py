@@ -9,7 +9,7 @@ from torchkme.gram._first_order import value_and_gradients, with_shortcut, with_
 from torchkme.gram._fourier import fourier_sums
 from torchkme.gram._lazy import LazyGram
 from torchkme.gram._median import EXACT_ROWS, median_distance, spread_rows
-from torchkme.gram._reductions import dense, form, product, row_sums
+from torchkme.gram._reductions import dense, form, product, rewritten_form, row_sums
 
 __all__ = [
     "EXACT_ROWS",
@@ -36,6 +36,7 @@ __all__ = [
     "offset_factor",
     "product",
     "restricted",
+    "rewritten_form",
     "row_sums",
     "scaled",
     "spread_rows",

@@ -1,13 +1,15 @@
 """The three differentiable reductions, on terms of tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
+from functools import lru_cache
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchkme._autograd import is_plain, is_transformed, tracked
 from torchkme._backends import backend_for, choice
-from torchkme._backends.terms import Term, as_text, encode, pack, plan_of
+from torchkme._backends.terms import Term, Terms, as_text, encode, pack, plan_of
 from torchkme._inputs import working_dtype
 from torchkme.gram import _rules
 
@@ -42,6 +44,19 @@ def form(terms: Sequence[Term], nonnegative: bool = False) -> Tensor:
     """
     spec, operands = _pack(terms)
     return _rules.form(spec, choice.name, nonnegative, *operands)
+
+
+def rewritten_form(
+    rewrite: Callable[[Terms, Any], Terms], setting: Hashable, terms: Terms, nonnegative: bool
+) -> Tensor:
+    """``form(rewrite(terms, setting))`` outside ``torch.compile``. The rewrite runs once, on slots, and is cached."""
+    rows, operands = pack(terms)
+    return _rules.form(_rewritten(rewrite, setting, rows), choice.name, nonnegative, *operands)
+
+
+@lru_cache(maxsize=1024)
+def _rewritten(rewrite: Callable[[Terms, Any], Terms], setting: Hashable, rows: tuple[Any, ...]) -> str:
+    return encode(rewrite(plan_of(encode(rows)).terms, setting))
 
 
 def dense(terms: Sequence[Term], backend: str | None = None) -> Tensor:

@@ -12,7 +12,7 @@ and (Hessian) t is the gradient of the form of dP.
 from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import compress
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -40,17 +40,22 @@ def form(spec: str, backend: str, nonnegative: bool, *operands: Tensor) -> Tenso
     """The gradients that autograd will ask for are computed now, in the same sweep."""
     wanted = _Slots(tracked(operands))
     if not wanted or is_transformed() or not is_plain(operands):
-        return cast(Tensor, _Form.on(operands, spec, backend, wanted, nonnegative)[0])
-
-    def lift(operands: Sequence[Tensor], known: Sequence[Tensor]) -> Any:
-        return _KnownForm.call(spec, backend, wanted, known, *operands)[1:]
-
+        value: Tensor = _Form.on(operands, spec, backend, wanted, nonnegative)[0]
+        return value
+    lift = partial(_differentiable, spec, backend, wanted)
     compute = partial(run_form, spec, backend, wanted, nonnegative, operands)
-    return cast(Tensor, KnownGradients.call_plain((compute, wanted, lift), *operands))
+    value = KnownGradients.call_plain((compute, wanted, lift), *operands)
+    return value
 
 
 class _Slots(tuple[int, ...]):
     """A tuple that torch.func does not take for a container of tensors."""
+
+
+def _differentiable(
+    spec: str, backend: str, wanted: _Slots, operands: Sequence[Tensor], known: Sequence[Tensor]
+) -> Any:
+    return _KnownForm.call(spec, backend, wanted, known, *operands)[1:]
 
 
 def _by_slot(values: Sequence[Any]) -> dict[int, Any]:

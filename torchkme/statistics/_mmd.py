@@ -6,8 +6,8 @@ from torch import Tensor
 from torchkme._distributed import Group, reducer_for
 from torchkme._inputs import ArrayLike, as_comparable, as_probabilities
 from torchkme._numerics import safe_sqrt
-from torchkme.gram import Terms, averaged, restricted, scaled, weighted
-from torchkme.kernels import Kernel
+from torchkme.gram import Terms, averaged, restricted, rewritten_form, scaled, weighted
+from torchkme.kernels import Kernel, RadialKernel
 from torchkme.kernels._arguments import kernel_or_default
 
 
@@ -45,15 +45,14 @@ def mmd2(
         y, y_weights = reducer.gather(y=y, y_weights=y_weights)
     x, y = as_comparable(x, y, min_rows=2 if unbiased else 1)
     kernel = kernel_or_default(kernel)
-    block = kernel.blocks(x, y)
-    if x_weights is None and y_weights is None:
-        terms = averaged(block(0, 0), 1, unbiased) + averaged(block(0, 1), -2)
-        terms += averaged(block(1, 1), 1, unbiased)
-    else:
+    block, nonnegative = kernel.blocks(x, y), not unbiased and kernel.is_conditionally_positive
+    if x_weights is not None or y_weights is not None:
         p, q = _weights(x_weights, x, "x_weights"), _weights(y_weights, y, "y_weights")
         terms = _self_terms(block(0, 0), p, unbiased) + weighted(block(0, 1), p, -2 * q)
-        terms += _self_terms(block(1, 1), q, unbiased)
-    return reducer.form(terms, nonnegative=not unbiased and kernel.is_conditionally_positive)
+        return reducer.form(terms + _self_terms(block(1, 1), q, unbiased), nonnegative)
+    if isinstance(kernel, RadialKernel) and not distributed and not torch.compiler.is_compiling():
+        return rewritten_form(_radial_terms, unbiased, block(0, 1), nonnegative)  # a tenth of a small step
+    return reducer.form(_mean_terms(block(0, 0), block(0, 1), block(1, 1), unbiased), nonnegative)
 
 
 def mmd(x: ArrayLike, y: ArrayLike, kernel: Kernel | None = None) -> Tensor:
@@ -63,6 +62,22 @@ def mmd(x: ArrayLike, y: ArrayLike, kernel: Kernel | None = None) -> Tensor:
     if x.shape == y.shape:  # the root would magnify rounding of 1e-8 to 1e-4
         squared = squared * (x != y).any()
     return safe_sqrt(squared)
+
+
+def _mean_terms(xx: Terms, xy: Terms, yy: Terms, unbiased: bool) -> Terms:
+    return averaged(xx, 1, unbiased) + averaged(xy, -2) + averaged(yy, 1, unbiased)
+
+
+def _radial_terms(between: Terms, unbiased: bool) -> Terms:
+    """A radial kernel treats both sides alike, so the block between the samples gives the other two."""
+
+    def within(side: str) -> Terms:
+        return tuple(
+            term._replace(factors=tuple(f._replace(x=getattr(f, side), y=getattr(f, side)) for f in term.factors))
+            for term in between
+        )
+
+    return _mean_terms(within("x"), between, within("y"), unbiased)
 
 
 def _weights(weights: ArrayLike | None, sample: Tensor, name: str) -> Tensor:
