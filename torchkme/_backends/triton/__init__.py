@@ -1,7 +1,7 @@
 """The ``triton`` backend: fused kernels for NVIDIA GPUs, written for each kind of term when it is first met.
 
-``sweeps`` turns terms into jobs, ``kernels`` picks a job's regime, ``exact`` and ``tensor`` write its source,
-``launch`` cuts it into programs, and ``schedule`` runs them.
+``sweeps`` turns terms into jobs, ``kernels`` picks a job's regime, ``exact``, ``resident`` or ``streamed`` writes
+its source, ``launch`` cuts it into programs, and ``schedule`` runs them.
 """
 
 from collections.abc import Sequence

@@ -11,7 +11,9 @@ from torchkme._backends.terms import Factor
 from torchkme._backends.triton.exact import ExactWriter
 from torchkme._backends.triton.functions import flat_radius
 from torchkme._backends.triton.packing import Layout
+from torchkme._backends.triton.resident import ResidentWriter
 from torchkme._backends.triton.shapes import NARROW, RESIDENT, Hardware, Shape, smallest_fit
+from torchkme._backends.triton.streamed import StreamedWriter
 from torchkme._backends.triton.tensor import TensorWriter, pack_key
 from torchkme._backends.triton.writer import Variant
 
@@ -85,11 +87,11 @@ class Kernels:
         return self._exact[shape]
 
     @cached_property
-    def tensor(self) -> tuple[Any, list[int], list[Layout]]:
-        """The kernel, the slots that it takes transposed, and the layouts of the weights that it stores."""
-        writer = TensorWriter(self.variant, self.tensor_shape, self.layouts)
-        stored = [self.layouts[pack_key(self.variant.sweep.outputs[index].points)] for index in writer.stores]
-        return writer.kernel(), writer.transposed, stored
+    def tensor(self) -> tuple[Any, TensorWriter]:
+        """The kernel, and its writer, which knows what it takes."""
+        regime = StreamedWriter if self.tensor_shape.features else ResidentWriter
+        writer = regime(self.variant, self.tensor_shape, self.layouts)
+        return writer.kernel(), writer
 
     @cached_property
     def repair(self) -> Any:

@@ -79,24 +79,19 @@ def _add_tensor_sweep(
     schedule: Schedule, kernels: Kernels, inputs: Sequence[Buffer], arguments: list[Any], programs: int, span: int
 ) -> None:
     """Each program has scratch of its own, so a large sweep runs in waves that fill the processors evenly."""
-    (kernel, transposed, stored), shape, hardware = kernels.tensor, kernels.tensor_shape, kernels.hardware
-    own: list[tuple[int, torch.dtype]] = []
-    for layout in stored:
-        own += [(shape.rows * layout.pieces * shape.group, layout.dtype)]
-        own += [(shape.rows * shape.group // shape.columns, layout.real)]
-    is_judged = any(key.argument == "distance" for key in kernels.layouts)
-    own += [(span + 1, torch.int32)] * is_judged
+    (kernel, writer), shape, hardware = kernels.tensor, kernels.tensor_shape, kernels.hardware
+    own = [(span + 1, torch.int32)] * bool(writer.distances) + writer.scratch
     bytes_each = hardware.processors * sum(count * dtype.itemsize for count, dtype in own)
     wave = min(programs, max(1, _WAVE_BYTES // bytes_each) * hardware.processors) if own else programs
     scratch = [schedule.scratch((wave, count), dtype) for count, dtype in own]
     packs = _packs(schedule, kernels, inputs)
-    columns = [pack_columns(schedule, inputs[slot], kernels.variant.dtype) for slot in transposed]
+    columns = [pack_columns(schedule, inputs[slot], kernels.variant.dtype) for slot in writer.transposed]
     block = hardware.table["block"]
     for first in range(0, programs, wave):
         count = min(wave, programs - first)
         schedule.launch(kernel, count, [first, *arguments, *packs, *scratch, *columns], shape)
-        if is_judged:
-            schedule.launch(kernels.repair, count * shape.rows // block.rows, [first, *arguments, scratch[-1]], block)
+        if writer.distances:
+            schedule.launch(kernels.repair, count * shape.rows // block.rows, [first, *arguments, scratch[0]], block)
 
 
 def _cut(
@@ -135,6 +130,5 @@ def _packs(schedule: Schedule, kernels: Kernels, inputs: Sequence[Buffer]) -> li
         is_distance = key.argument == "distance"
         given = (key.metric if variant.is_per_feature(key.metric) else None) if is_distance else variant.sweep.origin
         x, extra = [None if slot is None else inputs[slot] for slot in (key.x, given)]
-        packed: Sequence[Any] = pack(schedule, is_distance, x, inputs[key.y], extra, layout)
-        arguments += [*packed, layout.width] if kernels.tensor_shape.features else packed
+        arguments += [*pack(schedule, is_distance, x, inputs[key.y], extra, layout), layout.width]
     return arguments

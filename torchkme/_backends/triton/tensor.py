@@ -4,8 +4,7 @@ A tile in which ``|x|^2 + |y|^2 - 2 x.y`` has cancelled adds nothing and goes on
 sweep then works off. So the loop has no slow branch, and none of the registers that one would take.
 """
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -31,53 +30,31 @@ def pack_key(factor: Factor) -> Factor:
 
 
 class TensorWriter(Writer):
-    """Operands stay ``resident`` in shared memory and registers, or are streamed ``shape.features`` at a time."""
+    """What the two regimes share. They differ in where the points and a wide output's sums are held."""
 
     column_axis = 1
 
     def __init__(self, variant: Variant, shape: Shape, layouts: Mapping[Factor, Layout]) -> None:
         super().__init__(variant, shape)
-        self.layouts, self.resident = layouts, not shape.features
-        self.names = {key: f"pack{index}" for index, key in enumerate(layouts)}
+        self.layouts, self.names = layouts, {key: f"pack{index}" for index, key in enumerate(layouts)}
         self.distances = [key for key in layouts if key.argument == "distance"]
-        self.transposed: list[int] = []  # the slots whose `pack_columns` the kernel takes last
         self.lifted = self._can_lift()
-        self.stores = [] if self.resident else [i for i, out in enumerate(self.sweep.outputs) if self._is_packed(out)]
+        # The kernel takes the packs, then any lists, then each program's scratch, then the transposed slots.
+        self.scratch: list[tuple[int, torch.dtype]] = []
+        self.transposed: list[int] = []
         self.check_finite()
         self._locate_packs()
-        self._totals: dict[int, str] = {}
-        self._stored: dict[int, str] = {}  # the scales of the outputs whose weights are stored
-        (self._walk if self.resident else self._walk_in_groups)()
 
-    def _walk(self) -> None:
-        """First the tiles that need no mask, then the rest. A branch in one loop would cost moves and registers."""
-        loop, (rows, columns) = self.loop, self.shape[:2]
-        has_diagonal = self.sweep.pairs != "all" or any(key.x == key.y for key in self.distances)
-        corner = f"top // {columns} * {columns}" if has_diagonal else "m"
-        self.before.add(
-            f"whole = tl.minimum(last + {columns - 1}, m) // {columns} * {columns}",
-            f"diagonal = tl.minimum(tl.maximum({corner}, first), whole)",
-            f"beyond = tl.minimum(tl.maximum({corner} + {max(rows, columns)}, first), whole)",
-        )
-        with loop.block(f"for visit in range(first, whole - (beyond - diagonal), {columns})"):
-            loop.add("left = visit" + " + tl.where(visit < diagonal, 0, beyond - diagonal)" * has_diagonal)
-            self._tile(edge=False)
-        plain = "num_stages=1, disable_licm=True"  # what this loop hoisted would take registers from the first
-        with loop.block(f"for visit in tl.range(diagonal, beyond + tl.maximum(last - whole, 0), {columns}, {plain})"):
-            loop.add("left = visit + tl.where(visit < beyond, 0, whole - beyond)")
-            self._tile(edge=True)
+    def _padded_width(self, key: Factor) -> str:
+        raise NotImplementedError
 
-    def _walk_in_groups(self) -> None:
-        """A wide output fits in no registers. Storing a group's weights makes one addition to memory serve them all."""
-        loop, columns, group = self.loop, self.shape.columns, self.shape.group
-        with loop.block(f"for corner in range(first, last, {group})"):
-            end = loop.variable(f"tl.minimum(corner + {group}, last)")
-            with loop.block(f"for left in range(corner, {end}, {columns})"):
-                self._tile(edge=True)  # beside so many products, masks cost nothing
-            for index, scale in self._stored.items():
-                loop.add("tl.debug_barrier()")
-                self._contract_stored(index, end, scale)
-                loop.add("tl.debug_barrier()")
+    def _dot_products(self, key: Factor) -> str:
+        """The tile of X.Y."""
+        raise NotImplementedError
+
+    def _contract(self, index: int, tile: str, scale: str) -> None:
+        """Adds ``w Y`` to an output, or for gaps ``X sum(w) - w Y``."""
+        raise NotImplementedError
 
     def _tile(self, edge: bool) -> None:
         self.masked = edge
@@ -111,19 +88,12 @@ class TensorWriter(Writer):
         whole = ROW_MULTIPLE
         self.before.add(*[f"padded_{size} = ({size} + {whole - 1}) // {whole} * {whole}" for size in "nm"])
         for key, name in self.names.items():
-            self.extra += [f"{name}_{field}" for field in Packed._fields] + [f"{name}_width"] * (not self.resident)
+            self.extra += [f"{name}_{field}" for field in Packed._fields] + [f"{name}_width"]
             pitch = f"({self.layouts[key].pieces} * {self._padded_width(key)})"
             self.before.add(
                 f"{name}_x += (problem * padded_n + top) * {pitch}",
                 f"{name}_y += problem * padded_m * {pitch}",
                 f"{name}_restore += problem * {self.width(key.y)}",
-            )
-        for index in self.stores:
-            layout, (rows, columns) = self.layouts[pack_key(self.sweep.outputs[index].points)], self.shape[:2]
-            self.extra += [f"weights{index}", f"units{index}"]
-            self.before.add(
-                f"weights{index} += tl.program_id(0) * {rows * layout.pieces * self.shape.group}",
-                f"units{index} += tl.program_id(0) * {rows * self.shape.group // columns}",
             )
         if self.distances:
             self.extra.append("lists")
@@ -134,18 +104,6 @@ class TensorWriter(Writer):
         else:
             with self.before.block("if first >= last"):
                 self.before.add("return")
-
-    def _padded_width(self, key: Factor) -> str:
-        return str(self.layouts[key].width) if self.resident else f"{self.names[key]}_width"
-
-    @contextmanager
-    def _chunks(self, code: Code, key: Factor) -> Iterator[str]:
-        """The features at hand: all of them, or a run inside a loop."""
-        if self.resident:
-            yield self.before.let(f"tl.arange(0, {self.layouts[key].width})")
-            return
-        with code.block(f"for start in range(0, {self._padded_width(key)}, {self.shape.features})"):
-            yield code.variable(f"start + tl.arange(0, {self.shape.features})")
 
     def _pieces(self, code: Code, key: Factor, side: str, features: str) -> list[str]:
         """The high and low halves of this tile's rows of x or y."""
@@ -161,18 +119,18 @@ class TensorWriter(Writer):
             total = self.loop.variable(f"tl.dot({left[i]}, {right[j]}, {total}, out_dtype={self.real})")
         return total
 
+    def _run_of_products(self, code: Code, key: Factor, features: str) -> str:
+        """X.Y over these features. The rows of x are loaded in ``code``."""
+        x = self._pieces(code, key, "x", features)
+        return self._dot(x, [f"tl.trans({piece})" for piece in self._pieces(self.loop, key, "y", features)])
+
     def _product(self, key: Factor) -> str:
         """The tile of X.Y; for a distance, of ``|Y|^2 - 2 X.Y``."""
-        total = "" if self.resident else self.loop.variable(f"tl.full({self.tile}, 0, {self.real})")
-        with self._chunks(self.loop, key) as features:
-            x = self._pieces(self.before if self.resident else self.loop, key, "x", features)
-            part = self._dot(x, [f"tl.trans({piece})" for piece in self._pieces(self.loop, key, "y", features)])
-            if total:
-                self.loop.add(f"{total} += {part}")
+        products = self._dot_products(key)
         if key.argument == "dot":
-            return total or part
+            return products
         norms = self._along_columns(f"{self.names[key]}_y_norms + problem * padded_m")
-        return self.loop.let(f"{norms} - 2 * {total or part}")
+        return self.loop.let(f"{norms} - 2 * {products}")
 
     def column(self, slot: int, k: Any) -> str:
         """From a padded transpose, whose loads are aligned and need no mask."""
@@ -261,57 +219,17 @@ class TensorWriter(Writer):
     def write_matrix(self, index: int, tile: str, scale: str, condition: str = "") -> None:
         super().write_matrix(index, tile, scale, self._sound_mask())
 
-    def _contract(self, index: int, tile: str, scale: str) -> None:
-        """Adds ``w Y`` to an output, or for gaps ``X sum(w) - w Y``."""
-        output, is_new = self.sweep.outputs[index], index not in self._totals
-        key = pack_key(output.points)
-        if is_new:
-            zeros = f"tl.full({self.shape.rows, self.layouts[key].width}, 0, {self.real})"
-            self._totals[index] = self.before.variable(zeros) if self.resident else "0"
-        total, sums = self._totals[index], self.add_tile((index,), tile) if output.reduction == "gaps" else ""
-        pieces, unit = self._split(tile, self.layouts[key])
-        unit = f"-{unit}" if sums else unit
-        if self.resident:
-            with self._chunks(self.loop, key) as features:
-                part = f"{self._dot(pieces, self._pieces(self.loop, key, 'y', features))} * {unit}[:, None]"
-            self.loop.add(f"{total} = {self._if_sound(f'{total} + {part}', total)}")
-        else:
-            self._store(index, pieces, unit, scale)
-        if is_new and (sums or self.resident):
-            self.after.add("tl.debug_barrier()")  # other threads added to these cells in the loop: fixes the order
-            with self._chunks(self.after, key) as features:
-                if sums:
-                    x = " + ".join(f"{half}.to({self.real})" for half in self._pieces(self.after, key, "x", features))
-                    total = f"({x}) * {sums}[:, None] + {total}"
-                self._commit_chunk(self.after, index, features, total, scale)
+    def _packed_weights(self, index: int, tile: str) -> tuple[list[str], str, str]:
+        """The pieces that multiply Y, their rows' units, and for gaps the running sums that multiply X."""
+        output = self.sweep.outputs[index]
+        sums = self.add_tile((index,), tile) if output.reduction == "gaps" else ""
+        pieces, unit = self._split(tile, self.layouts[pack_key(output.points)])
+        return pieces, f"-{unit}" if sums else unit, sums
 
-    def _store(self, index: int, pieces: list[str], unit: str, scale: str) -> None:
-        group, place = self.shape.group, self.loop.let("tl.cast(left - corner, tl.int32)")
-        cells = f"weights{index} + {place} + (lanes[:, None] * {len(pieces) * group} + steps[None, :])"
-        for number, piece in enumerate(pieces):
-            self.loop.add(f"tl.store({cells} + {number * group}, {self._if_sound(piece, '0.0')})")
-        units = f"units{index} + {place} // {self.shape.columns} * {self.shape.rows} + lanes"
-        self.loop.add(f"tl.store({units}, {self._if_sound(unit, '0.0')})")
-        self._stored[index] = scale
-
-    def _contract_stored(self, index: int, end: str, scale: str) -> None:
-        key = pack_key(self.sweep.outputs[index].points)
-        loop, shape, count, width = self.loop, self.shape, self.layouts[key].pieces, self._padded_width(key)
-        across, depth = max(64, shape.columns), min(shape.features, shape.columns)  # a unit serves one tile
-        with loop.block(f"for start in range(0, {width}, {across})"):
-            features = loop.variable(f"start + tl.arange(0, {across})")
-            total = loop.variable(f"tl.full({shape.rows, across}, 0, {self.real})")
-            with loop.block(f"for offset in range(0, ({end} - corner).to(tl.int32), {depth})"):
-                run = self.before.let(f"tl.arange(0, {depth})")
-                cells = f"weights{index} + offset + (lanes[:, None] * {count * shape.group} + {run}[None, :])"
-                weights = [loop.let(f"tl.load({cells} + {piece * shape.group})") for piece in range(count)]
-                cells = f"{self.names[key]}_y + (corner + offset) * ({count} * {width})"
-                cells += f" + ({run}[:, None] * ({count} * {width}) + {features}[None, :])"
-                live = f"{features}[None, :] < {width}, 0.0"
-                points = [loop.let(f"tl.load({cells} + {piece} * {width}, {live})") for piece in range(count)]
-                unit = f"tl.load(units{index} + offset // {shape.columns} * {shape.rows} + lanes)"
-                loop.add(f"{total} += {self._dot(weights, points)} * {unit}[:, None]")
-            self._commit_chunk(loop, index, features, total, scale)
+    def _own_points(self, key: Factor, features: str, sums: str) -> str:
+        """``X sum(w)``, after the loop."""
+        x = " + ".join(f"{half}.to({self.real})" for half in self._pieces(self.after, key, "x", features))
+        return f"({x}) * {sums}[:, None]"
 
     def _split(self, tile: str, layout: Layout) -> tuple[list[str], str]:
         """The weights in the packed form, each row scaled on its own, and the rows' units."""
