@@ -29,6 +29,13 @@ def test_smooth_kernels_meet_the_width_at_low_rank(dimension, atol, most, device
     assert bounds.rank <= most
 
 
+def test_slow_progress_ends_the_trials(monkeypatch):
+    ranks, pivots = [], _Problem.pivots
+    monkeypatch.setattr(_Problem, "pivots", lambda *given: ranks.append(given[1]) or pivots(*given))
+    assert kme.mmd2_bounds(torch.randn(10_000, 16), torch.randn(10_000, 16)).rank is None
+    assert ranks == [32]
+
+
 def test_rare_outliers_become_pivots():
     x, y = torch.randn(60_000), torch.randn(60_000)
     x[torch.randint(60_000, (12,))] = 20.0 * torch.arange(1, 13)

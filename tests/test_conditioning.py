@@ -118,7 +118,8 @@ def dense_update(K, L, prior_values, likelihoods):
 
 
 @pytest.mark.parametrize("solver", [None, Cholesky(), ConjugateGradient()], ids=lambda s: type(s).__name__)
-def test_the_rule_gives_the_dense_weights(solver, device):
+def test_the_rule_gives_the_dense_weights(solver, device, monkeypatch):
+    monkeypatch.setattr(KernelBayesRule, "_fewest_rows_to_factor", 0)  # so that the default takes the low-rank path
     theta, y = simulations(150, device, torch.float64)
     prior, observed = 1 + 0.5 * torch.randn_like(theta), torch.tensor([[0.0], [2.0]], device=device).double()
     s, t = oracle.median(theta) / 2, oracle.median(y) / 2

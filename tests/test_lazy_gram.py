@@ -6,7 +6,9 @@ import torch
 
 from tests import oracle
 from tests.cases import assert_same_gradients, leaves
+from torchkme import LazyGram
 from torchkme.kernels import Gaussian, Laplace, Polynomial
+from torchkme.statistics._ksd import stein_terms
 
 ROWS = torch.tensor([3, 0, 3, 5])
 W = torch.arange(14, dtype=torch.float64).reshape(7, 2).cos()
@@ -61,3 +63,13 @@ def test_empty_slices_and_vectors(backend):
     assert (K[:0] @ torch.ones(5)).shape == (0,)
     assert (K @ torch.ones(5, 0)).shape == (5, 0)
     assert torch.equal(K[:, :0].sum(1), torch.zeros(5))
+
+
+@pytest.mark.parametrize("columns", [slice(None), slice(2, 9)])
+def test_the_diagonal_of_every_kind_of_factor(backend, columns):
+    x, scores = torch.randn(2, 12, 3, dtype=torch.float64)
+    x.requires_grad_()
+    K = LazyGram(stein_terms(Gaussian([1.0, 2.0, 3.0]), x, scores))[:, columns]
+    actual, expected = K.diagonal(), K.to_dense().diagonal()
+    torch.testing.assert_close(actual, expected)
+    torch.testing.assert_close(*[torch.autograd.grad(part.sum(), x, retain_graph=True) for part in (actual, expected)])
