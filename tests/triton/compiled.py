@@ -103,6 +103,15 @@ def test_new_sizes_bandwidths_and_alignments_compile_nothing(d):
     assert {kernel.compiled.hash for kernel in later} == {kernel.compiled.hash for kernel in first}
 
 
+def test_stacked_row_sums_of_a_new_size_compile_nothing():
+    def hashes(n):
+        return {
+            kernel.compiled.hash for kernel in kernels_of(lambda: kme.hsic(points(3, n), points(3, n), UNIT, UNIT), 90)
+        }
+
+    assert hashes(200) == hashes(201)
+
+
 def test_grids_stay_within_their_limit(monkeypatch):
     programs = []
     monkeypatch.setattr(schedule.Launch, "through_jit", lambda launch, arguments: programs.append(launch.programs))

@@ -94,7 +94,7 @@ class TritonBackend(TiledBackend):
         batched, device = operands[jobs[0].slots[0]].ndim == 3, operands[0].get_device()
         tensors = [contiguous_problems(operand) if batched else operand.contiguous() for operand in operands]
         tensors += results
-        layouts = tuple([(tensor.shape, tensor.dtype, batched and tensor.stride(0)) for tensor in tensors])
+        layouts = tuple([(tensor.shape, tensor.dtype, tensor.stride(0) if batched else 0) for tensor in tensors])
         pieces = 1 if torch.backends.cuda.matmul.fp32_precision == "tf32" else 2
         settings = (dtype, batched, self.hardware, pieces, torch.are_deterministic_algorithms_enabled())
         schedule = _schedule(jobs, layouts, len(operands), stacked, settings)

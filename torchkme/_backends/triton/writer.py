@@ -61,7 +61,12 @@ class Writer:
         arguments += [f"width{slot}" for slot in slots if self.widths[slot] > NARROW]
         arguments += [f"out{index}" for index in range(len(self.sweep.outputs))] + self.extra
         lines = [f"def sweep({', '.join(arguments)}):", *self.before.lines, *self.loop.lines, *self.after.lines, ""]
-        return jit("\n".join(lines), (*SIZES, *operands, *strides))
+        stacked = [  # one sum for each row, which may lie anywhere in a stack of such
+            f"out{index}"
+            for index, output in enumerate(self.sweep.outputs)
+            if output.reduction in ("rows", "product") and self.variant.output_width(output) == 1
+        ]
+        return jit("\n".join(lines), (*SIZES, *operands, *strides, *stacked))
 
     def _locate(self, parts: int) -> None:
         rows, columns = self.shape[:2]
