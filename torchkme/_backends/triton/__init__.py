@@ -96,7 +96,7 @@ class TritonBackend(TiledBackend):
         tensors += results
         layouts = tuple([(tensor.shape, tensor.dtype, tensor.stride(0) if batched else 0) for tensor in tensors])
         pieces = 1 if torch.backends.cuda.matmul.fp32_precision == "tf32" else 2
-        settings = (dtype, batched, self.hardware, pieces, torch.are_deterministic_algorithms_enabled())
+        settings = Settings(dtype, batched, self.hardware, pieces, torch.are_deterministic_algorithms_enabled())
         schedule = _schedule(jobs, layouts, len(operands), stacked, settings)
         if device < 0:  # interpreted
             return schedule.run(tensors, 0)
@@ -110,9 +110,9 @@ def _schedule(
     layouts: tuple[tuple[torch.Size, torch.dtype, int], ...],
     operands: int,
     stacked: bool,
-    fields: tuple[torch.dtype, bool, shapes.Hardware, int, bool],
+    settings: Settings,
 ) -> Schedule:
-    schedule, settings = Schedule(), Settings(*fields)
+    schedule = Schedule()
     buffers = [
         Buffer(index, (*shape,) if settings.batched or (stacked and index == operands) else (1, *shape), dtype, stride)
         for index, (shape, dtype, stride) in enumerate(layouts)

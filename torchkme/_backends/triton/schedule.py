@@ -1,7 +1,6 @@
 """The launches of one reduction on operands of known shapes, worked out once and then replayed.
 
-A launch through ``triton.jit`` inspects every argument, and takes longer than a small kernel runs. A replay only
-fills in the addresses.
+A launch through ``triton.jit`` inspects every argument. A replay only fills in the addresses.
 """
 
 import math
@@ -29,8 +28,8 @@ class Buffer(NamedTuple):
     offset: int | None = None  # of a part, in bytes
 
     def part(self, index: int) -> "Buffer":
-        """``self[index]``, for a contiguous stack of batches."""
-        offset = (self.offset or 0) + index * math.prod(self.shape[1:]) * self.dtype.itemsize
+        """``self[index]``, for a whole tensor that is a contiguous stack of batches."""
+        offset = index * math.prod(self.shape[1:]) * self.dtype.itemsize
         return Buffer(self.tensor, self.shape[1:], self.dtype, math.prod(self.shape[2:]), offset)
 
     def within(self, tensors: Sequence[Tensor]) -> Tensor:
