@@ -84,7 +84,7 @@ class FactorBlock {
     const auto [weights, lanes, rows, i, j] = tile;
     if (!metric_gradient_) return;
     if (!general_) {
-      moments_[0] += copies * dot_tiles(weights, q_, rows);
+      moments_[0] += copies * dot_with_distances(weights, q_, rows);
     } else {
       add_moments(weights, rows, x_.points[i], y_.points[j], x_.partners[i], y_.partners[j], width_, copies, moments_);
     }

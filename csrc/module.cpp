@@ -5,6 +5,7 @@
 #include <string>
 #include <utility>
 
+#include "median.h"
 #include "problem.h"
 
 namespace py = pybind11;
@@ -63,6 +64,11 @@ class Core {
     target_.fourier_sums[is_double]({all[0], all[1], all[2], all[3], weights}, {parallel_for_, threads, check_signals});
   }
 
+  void median_gaps(const Descriptions& sorted_and_pairs, int threads) const {
+    const std::vector<Array> both = arrays(sorted_and_pairs, false);
+    kme::median_gaps(both[0], both[1], {parallel_for_, threads, check_signals});
+  }
+
  private:
   Target target_;
   ParallelFor parallel_for_;
@@ -101,5 +107,6 @@ PYBIND11_MODULE(_simd, module) {
       .def("product", &Core::reduce<Reduction::kProduct>, without_gil)
       .def("form", &Core::reduce<Reduction::kForm>, without_gil)
       .def("dense", &Core::reduce<Reduction::kDense>, without_gil)
-      .def("fourier_sums", &Core::fourier_sums, without_gil);
+      .def("fourier_sums", &Core::fourier_sums, without_gil)
+      .def("median_gaps", &Core::median_gaps, without_gil);
 }

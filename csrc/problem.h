@@ -70,7 +70,7 @@ struct Threads {
   std::function<void()> check_interrupt;  // throws to cancel; only the calling thread runs it
 };
 
-// Product: the last operand is the vectors, and there is one result, or one for each term.
+// Product: the last operand is the vectors.
 // Form: the results are the value, then the wanted gradients.
 // Dense: the result is the transposed matrix.
 struct Call {

@@ -43,7 +43,9 @@ struct PowerShape {
 
   template <bool kSlope>
   KME_INLINE Component<T> at(const Wide<T>& q) const {
-    Wide<T> base = q * rate + offset, start = half ? base.sqrt() : Wide<T>::all(1);
+    Wide<T> base = q * rate + offset;
+    if (half && whole < 0) base = base.at_most(std::numeric_limits<T>::max());  // or a far point gives inf times 0
+    Wide<T> start = half ? base.sqrt() : Wide<T>::all(1);
     if (whole > 0) {
       Wide<T> lower = times_power(start, base, whole - 1);
       return {lower * base * weight, lower * gain};

@@ -39,7 +39,7 @@ class BlockSweep {
 
   void commit(const Call& call, Outputs& outputs) const {
     if (call.reduction == Reduction::kProduct) {
-      Totals& totals = outputs.totals[call.results.size() > 1 ? block.term - call.program.terms.data() : 0];
+      Totals& totals = outputs.totals[0];
       totals.add(block.batch, block.x, x_sums_, scale_ * gain_);
       if (block.term->symmetric) totals.add(block.batch, block.y, y_sums_, scale_ * gain_);
     } else if (call.reduction == Reduction::kForm) {

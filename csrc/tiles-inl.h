@@ -98,3 +98,11 @@ template <class T>
 double dot_tiles(const T* a, const T* b, int rows) {
   return sum_entries<T>(rows, [=](int j, int i) { return load(a + j * kTile + i) * load(b + j * kTile + i); });
 }
+
+// The squared distance of a far point may have overflowed. Its weight is then 0, and must stay so.
+template <class T>
+double dot_with_distances(const T* weights, const T* q, int rows) {
+  const Vec<T> largest = splat(std::numeric_limits<T>::max());
+  return sum_entries<T>(
+      rows, [=](int j, int i) { return load(weights + j * kTile + i) * cap(largest, load(q + j * kTile + i)); });
+}

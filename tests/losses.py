@@ -1,6 +1,6 @@
 """Every loss as a function of two (n, 3) samples, beside a naive float64 twin."""
 
-from functools import cache
+from functools import cache, partial
 
 import torch
 
@@ -68,7 +68,8 @@ def table(device, dtype=torch.float64, distributed=False):
     """name: (our loss, its twin). Modules are made ahead, as a training loop makes them."""
     k, linear, options = kernels.Gaussian(1.5).to(device), kernels.Linear(), {"distributed": distributed}
     fixed = torch.randn(20, 3, generator=torch.Generator().manual_seed(1)).to(device, dtype)
-    mmd, median = kme.nn.MMDLoss(k, **options), kme.nn.MMDLoss(unbiased=True, **options)
+    mmd, default = kme.nn.MMDLoss(k, **options), kme.nn.MMDLoss(unbiased=True, **options)
+    default_hsic = kme.nn.HSICLoss(**options)
     reference = kme.nn.MMDLoss(k, **options).fit(fixed)
     hsic, unbiased_hsic = kme.nn.HSICLoss(k, k, **options), kme.nn.HSICLoss(k, k, unbiased=True, **options)
     product_hsic, cka = kme.nn.HSICLoss(k * k, k, **options), kme.nn.CKALoss(k, k, **options)
@@ -78,7 +79,9 @@ def table(device, dtype=torch.float64, distributed=False):
     conditional.fit(fixed[:, :1], fixed[:, 1:])
     return {
         "mmd": (mmd, lambda x, y: oracle.mmd2(_twin, x, y)),
-        "median_mmd": (median, lambda x, y: oracle.mmd2(lambda a, b: oracle.gaussian(a, b, _median(x, y)), x, y, True)),
+        # Each sample moves with both arguments, so that neither anchors the median.
+        "median_mmd": (lambda x, y: default(x + y, x - y), lambda x, y: _default_mmd2(x + y, x - y)),
+        "median_hsic": (default_hsic, lambda x, y: oracle.hsic(gram(x, median(x)), gram(y, median(y)))),
         "reference_mmd": (lambda x, y: reference(x + y), lambda x, y: oracle.mmd2(_twin, x + y, fixed)),
         "hsic": (hsic, lambda x, y: oracle.hsic(gram(x), gram(y))),
         "unbiased_hsic": (unbiased_hsic, lambda x, y: oracle.hsic(gram(x), gram(y), True)),
@@ -102,11 +105,17 @@ def table(device, dtype=torch.float64, distributed=False):
     }
 
 
-def _median(x, y):
-    """Without gradient, and in a form that torch.func can map."""
-    pooled = torch.cat([x, y]).detach()
-    rows, columns = torch.triu_indices(len(pooled), len(pooled), 1, device=x.device)
-    return oracle.squared_distances(pooled, pooled)[rows, columns].median().sqrt()
+def median(*samples):
+    """With its gradient, and in a form that torch.func can map."""
+    pooled = torch.cat(samples)
+    rows, columns = torch.triu_indices(len(pooled), len(pooled), 1, device=pooled.device)
+    squared = oracle.squared_distances(pooled, pooled)[rows, columns]
+    return squared.sort().values[(len(squared) - 1) // 2].sqrt()
+
+
+def _default_mmd2(x, y):
+    scales, bandwidth = (1 / 8, 1 / 4, 1 / 2, 1), median(x, y)
+    return sum(oracle.mmd2(partial(oracle.gaussian, bandwidth=bandwidth * s), x, y, True) for s in scales) / len(scales)
 
 
 NAMES = list(table(torch.device("cpu")))

@@ -138,7 +138,7 @@ def test_linear_kernels_by_covariances_or_by_pairs(name, width, unbiased):
 
 @pytest.mark.parametrize("name", ["gaussian", "laplace", "polynomial", "sum", "product"])
 @pytest.mark.parametrize("statistic", ["power", "cka", "dhsic"])
-def test_shortcuts_reach_points_and_bandwidths(statistic, name, backend):
+def test_gradients_reach_points_and_bandwidths(statistic, name, backend):
     make, twin = cases.KERNELS[name]
     ours, theirs = {
         "power": (kme.mmd_power, lambda x, y, k: losses.mmd_power(k, x, y)),

@@ -4,8 +4,19 @@ import pytest
 import torch
 
 import torchkme as kme
-from tests import oracle
-from torchkme.kernels import Deep, Energy, Gaussian, Laplace, Linear, Matern, RationalQuadratic, TensorProduct
+from tests import cases, oracle
+from torchkme.gram import Profile
+from torchkme.kernels import (
+    Deep,
+    Energy,
+    Gaussian,
+    Laplace,
+    Linear,
+    Matern,
+    RadialKernel,
+    RationalQuadratic,
+    TensorProduct,
+)
 
 
 def test_resolve_copies_and_shares_parameters():
@@ -18,32 +29,64 @@ def test_resolve_copies_and_shares_parameters():
     assert kernel.log_stretch.grad > 0
 
 
-def test_losses_take_the_median_per_call_and_without_gradient():
-    x, y = torch.randn(30, 2, requires_grad=True), 5 * torch.randn(30, 2)
-    pairs = [
-        (kme.mmd2(x, y), kme.mmd2(x, y, Gaussian(oracle.median(x, y)))),
-        (kme.hsic(x, y), kme.hsic(x, y, Gaussian(oracle.median(x)), Gaussian(oracle.median(y)))),
-    ]
-    for actual, expected in pairs:
-        torch.testing.assert_close(actual, expected)
-        torch.testing.assert_close(torch.autograd.grad(actual, x), torch.autograd.grad(expected, x))
+def own_kernel(shape, **settings):
+    return RadialKernel(shape, 1.0, False, settings.get("scales", (1.0,)))
 
 
-def test_median_per_feature():
-    x = torch.randn(40, 70) * torch.logspace(-3, 3, 70)
-    expected = torch.tensor([oracle.median(column[:, None]) for column in x.T])
-    torch.testing.assert_close(Gaussian("median_per_feature").resolve(x).bandwidth, expected)
+OWN_PROFILES = [
+    (Profile("power", -0.3, 2.0), lambda q: (2 + q) ** -0.3),
+    (Profile("power", -6.5, 0.5, rates=(0.1,), weights=(0.01,)), lambda q: 0.01 * (0.5 + 0.1 * q) ** -6.5),
+    (Profile("exp", weights=(0.7, 0.3), rates=(1.0, 0.05)), lambda q: 0.7 * (-q).exp() + 0.3 * (-0.05 * q).exp()),
+    (Profile("matern", 3.5, weights=(1 / 15,)), lambda q: (1 + q**0.5 + 0.4 * q + q**1.5 / 15) * (-(q**0.5)).exp()),
+]
 
 
-@pytest.mark.parametrize("order", ["shuffled", "sorted", "periodic"])
-def test_subsampled_median_is_close_and_leaves_the_rng_alone(order):
-    x = torch.randn(3072, 1)
-    x = {"shuffled": x, "sorted": x.sort(0).values, "periodic": x + torch.arange(3072)[:, None] % 8}[order]
-    state = torch.get_rng_state()
-    bandwidth = Gaussian().resolve(x).bandwidth
-    assert torch.equal(state, torch.get_rng_state())
-    assert bandwidth == Gaussian().resolve(x).bandwidth
-    assert bandwidth.item() == pytest.approx(oracle.median(x), rel=0.1)
+@pytest.mark.parametrize(("shape", "twin"), OWN_PROFILES)
+def test_own_profiles_on_every_backend(backend, shape, twin):
+    (x, y), twins = cases.leaves(torch.randn(9, 2), torch.randn(7, 2))
+    squared = oracle.squared_distances(*twins)
+    actual, expected = own_kernel(shape, scales=(1, 2))(x, y).sum(1), (twin(squared) + twin(squared / 4)).sum(1) / 2
+    cases.assert_value(actual, expected, 7.0)
+    cases.assert_same_gradients(actual, expected, (x, y), twins, torch.float32)
+
+
+@pytest.mark.parametrize(("shape", "twin"), OWN_PROFILES)
+def test_own_profiles_in_fourier_features_and_adaptive_tests(shape, twin):
+    x = torch.randn(9, 2, dtype=torch.float64)
+    features = kme.features.RandomFourierFeatures(own_kernel(shape), 2, 40_000)(x)
+    torch.testing.assert_close(features @ features.T, twin(oracle.squared_distances(x, x)), rtol=0, atol=0.025)
+    wide = own_kernel(shape, scales=(1, 2)).by_scale()[1]
+    torch.testing.assert_close(wide(x).to_dense(), twin(oracle.squared_distances(x, x, 2.0)))
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        Profile("power", 0.3, 1.0),
+        Profile("power", 2.0, 1.0),
+        Profile("power", -1.0),
+        Profile("matern", 1.0),
+        Profile("matern", -0.5),
+        Profile("exp", weights=(1.0, -0.5), rates=(1.0, 2.0)),
+        Profile("exp", weights=(1.0, 1.0)),
+        Profile("exp", rates=(-1.0,)),
+        Profile("exp", rates=(float("nan"),)),
+        Profile("cosine"),
+    ],
+)
+def test_other_profiles_are_refused(shape):
+    with pytest.raises(ValueError, match=r"profile|family"):
+        own_kernel(shape)
+
+
+def test_a_kernel_that_defines_blocks_takes_weights():
+    class Halved(Gaussian):
+        def blocks(self, *samples):
+            return super().blocks(*[sample / 2 for sample in samples])
+
+    x, y, weights = torch.randn(9, 2), torch.randn(9, 2), torch.rand(9)
+    expected = kme.mmd2(x, y, Gaussian(2.0) + Laplace(), x_weights=weights)
+    torch.testing.assert_close(kme.mmd2(x, y, Halved(1.0) + Laplace(), x_weights=weights), expected)
 
 
 def test_a_learnable_bandwidth_stays_positive():

@@ -6,12 +6,17 @@ import torch
 
 from tests import oracle
 from tests.cases import assert_same_gradients, leaves
-from torchkme import LazyGram
-from torchkme.kernels import Gaussian, Laplace, Polynomial
-from torchkme.statistics._ksd import stein_terms
+from torchkme.kernels import Gaussian, Laplace, Linear, Polynomial, stein_gram
 
 ROWS = torch.tensor([3, 0, 3, 5])
 W = torch.arange(14, dtype=torch.float64).reshape(7, 2).cos()
+P = torch.arange(1, 7, dtype=torch.float64) / 21
+
+
+def centered(K, p=None):
+    rows, columns = [torch.eye(n).double() - (1 / n if p is None else p) for n in K.shape]
+    return rows @ K @ columns.T
+
 
 # (on lazy K and L, on their dense twins if that reads differently)
 OPERATIONS = {
@@ -22,6 +27,26 @@ OPERATIONS = {
     "means": (lambda K, L: torch.cat([K.mean(0), K.mean(1), K.mean()[None]]), None),
     "transpose": (lambda K, L: K.T @ W[:6], None),
     "algebra": (lambda K, L: (K * L + 0.3 * K * -2.0) @ W, None),
+    "difference": (lambda K, L: (K - L + -K * L) @ W, None),
+    "trace": (lambda K, L: (K - L)[:, :6].trace(), None),
+    "centered": (lambda K, L: (K.centered() + (K * L).centered()).to_dense(), lambda K, L: centered(K + K * L)),
+    "centered_twice": (lambda K, L: L.triu().centered().centered() @ W, lambda K, L: centered(L.triu(1)) @ W),
+    "centered_product": (
+        lambda K, L: (K.centered() * L.centered()).mean(),
+        lambda K, L: (centered(K) * centered(L)).mean(),
+    ),
+    "centered_product_under_other_weights": (
+        lambda K, L: (K[:, :6].centered(P) * L[:, :6].centered(P)).mean(),
+        lambda K, L: (centered(K[:, :6], P) * centered(L[:, :6], P)).mean(),
+    ),
+    "three_centered": (
+        lambda K, L: (K.centered() * L.centered() * L.centered()).sum(),
+        lambda K, L: (centered(K) * centered(L) ** 2).sum(),
+    ),
+    "totals": (
+        lambda K, L: (K.total() - 2 * L[:3].average() + L[:, :6].average(P, P, distinct=True)).plus(P[0]).value(),
+        lambda K, L: K.sum() - 2 * L[:3].mean() + P @ (L[:, :6] * (1 - torch.eye(6))) @ P / (1 - P @ P) + P[0],
+    ),
     "diagonal": (lambda K, L: (K * L).diagonal(), None),
     "slices": (lambda K, L: K[1:4, 2:] @ W[2:], None),
     "indices": (lambda K, L: K[ROWS] @ W, None),
@@ -43,6 +68,25 @@ def test_operation(name):
     expected = (dense or lazy)(K, oracle.laplace(*theirs[:2], 2.0))
     torch.testing.assert_close(actual, expected, rtol=1e-11, atol=1e-11)
     assert_same_gradients(actual, expected, ours, theirs, torch.float64)
+
+
+@pytest.mark.parametrize("kernel", [Gaussian(1.0), Linear(), Polynomial(1, 0.5, 2.0), Gaussian(1.0) * Linear()])
+@pytest.mark.parametrize("symmetric", [False, True])
+def test_centring_without_the_diagonal(kernel, symmetric):
+    x, y = torch.randn(2, 7, 3, dtype=torch.float64)
+    K = kernel(x, x if symmetric else y)
+    result, off_diagonal = K.centered(distinct=True).to_dense(), 1 - torch.eye(7)
+    assert torch.cat([result.sum(0), result.sum(1), result.diagonal()]).abs().max() < 1e-12
+    # What was taken away is a row offset plus a column offset.
+    basis = torch.stack([*[e[:, None] * off_diagonal for e in torch.eye(7)], *[e * off_diagonal for e in torch.eye(7)]])
+    basis, removed = basis.flatten(1).T.double(), (K.to_dense() * off_diagonal - result).flatten()
+    torch.testing.assert_close(basis @ (basis.pinverse() @ removed), removed)
+
+
+def test_grams_share_one_median():
+    x, y = torch.randn(9, 2), 3 * torch.randn(5, 2)
+    for gram, pair in zip(Gaussian().grams(x, y), [(x, x), (x, y), (y, y)], strict=True):
+        torch.testing.assert_close(gram.to_dense(), oracle.gaussian(*pair, oracle.median(x, y)).float())
 
 
 def test_symmetry_survives_slicing_and_conversion():
@@ -69,7 +113,7 @@ def test_empty_slices_and_vectors(backend):
 def test_the_diagonal_of_every_kind_of_factor(backend, columns):
     x, scores = torch.randn(2, 12, 3, dtype=torch.float64)
     x.requires_grad_()
-    K = LazyGram(stein_terms(Gaussian([1.0, 2.0, 3.0]), x, scores))[:, columns]
+    K = stein_gram(Gaussian([1.0, 2.0, 3.0]), x, scores)[:, columns]
     actual, expected = K.diagonal(), K.to_dense().diagonal()
     torch.testing.assert_close(actual, expected)
     torch.testing.assert_close(*[torch.autograd.grad(part.sum(), x, retain_graph=True) for part in (actual, expected)])

@@ -135,7 +135,8 @@ def test_landmarks_report_their_error(d, device):
     loss = MMDLoss(kernel).fit(reference, landmarks=60)
     atoms, weights, error = loss.fitted.atoms, loss.fitted.weights[:, 0].double(), loss.fitted.error.item()
     assert len(atoms) <= 60
-    expected = kme.mmd2(atoms.double(), reference.double(), kernel, x_weights=weights)  # which rescales the weights
+    of_mass_one = kme.Embedding(kernel, atoms.double(), weights / weights.sum())
+    expected = (of_mass_one - kme.Embedding(kernel, reference.double())).squared_norm()
     difference = kme.Embedding(kernel, atoms.double(), weights / len(atoms)) - kme.Embedding(kernel, reference.double())
     assert error == pytest.approx(difference.norm().item(), rel=1e-3)
     assert error <= expected.sqrt() < kme.mmd(reference[:60], reference, kernel) / 2

@@ -16,7 +16,6 @@ from tests import losses, oracle
 from torchkme import kernels
 from torchkme._backends import get_backend
 from torchkme._backends.terms import encode, to_slots
-from torchkme.gram import averaged
 
 CPU = torch.device("cpu")
 MATERN = kernels.Matern(1.5, 2.5)
@@ -31,8 +30,6 @@ PRODUCTS = {
     ),
 }
 NAMES = [*losses.NAMES, *PRODUCTS]
-# Finite differences move a median, which has no gradient.
-SMOOTH = [name for name in NAMES if name != "median_mmd"]
 
 
 def pair(name, device=CPU, dtype=torch.float64):
@@ -62,7 +59,7 @@ def test_value_and_gradients(name, device):
     assert_near(with_gradients(ours, x, y), with_gradients(twin, x, y), 1e-4)
 
 
-@pytest.mark.parametrize("name", SMOOTH)
+@pytest.mark.parametrize("name", NAMES)
 def test_gradgradcheck(name):
     assert torch.autograd.gradgradcheck(pair(name)[0], samples(5), fast_mode=True, check_fwd_over_rev=True)
 
@@ -211,15 +208,15 @@ def test_compiled_func_grad():
     assert_close(compiled(x.detach(), y.detach()), func.grad(twin)(x, y))
 
 
-@pytest.mark.parametrize("operator", ["product", "form", "dense", "median_distance"])
+@pytest.mark.parametrize("operator", ["product", "form", "dense", "median_pair"])
 def test_opcheck(operator):
     x, y = samples(6)
-    terms, operands = to_slots(averaged(MATERN(x, y).terms))
+    terms, operands = to_slots(MATERN(x, y).average().terms)
     arguments = {
         "product": (encode(terms), "auto", y.detach().sin().requires_grad_(), operands),
         "form": (encode(terms), "auto", [0, 1], False, operands),
         "dense": (encode(terms), "auto", operands),
-        "median_distance": ("auto", [x.detach(), y.detach()]),
+        "median_pair": ("auto", False, x.detach(), x[:, 0] > -1),
     }[operator]
     results = torch.library.opcheck(getattr(torch.ops.torchkme, operator).default, arguments)
     assert set(results.values()) == {"SUCCESS"}

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch._C import _functorch
+from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
 from torch._functorch.utils import unwrap_dead_wrappers
 from torch.autograd import forward_ad
 
@@ -60,6 +62,30 @@ def is_transformed() -> bool:
 def differentiating() -> bool:
     """Whether derivatives may be asked for. Forward mode goes on under ``no_grad``."""
     return torch.is_grad_enabled() or forward_ad._current_level >= 0
+
+
+def carries_gradient(tensor: Tensor) -> bool:
+    """Whether autograd, forward mode or any enclosing level of ``torch.func`` differentiates along the tensor."""
+    if torch.compiler.is_dynamo_compiling():  # which cannot trace the rest
+        return tensor.requires_grad
+    if not under_torch_func():
+        return _is_followed(tensor)
+    transform = retrieve_current_functorch_interpreter()
+    if _functorch.maybe_get_level(tensor) == transform.level():
+        if not _functorch.is_batchedtensor(tensor) and _is_followed(tensor):
+            return True
+        tensor = _functorch.get_unwrapped(tensor)
+    with transform.lower():
+        return carries_gradient(tensor)
+
+
+def _is_followed(tensor: Tensor) -> bool:
+    return tensor.requires_grad or forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def is_readable(tensor: Tensor) -> bool:
+    """Whether Python may branch on the tensor's value: that waits for no device, and no transform is at work."""
+    return tensor.is_cpu and not is_transformed() and is_plain([tensor])
 
 
 def is_recomputing() -> bool:

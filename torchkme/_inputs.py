@@ -3,11 +3,13 @@
 import math
 from collections.abc import Sequence
 from numbers import Integral
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from torchkme._autograd import is_readable
 
 ArrayLike: TypeAlias = Tensor | np.ndarray | Sequence[Any]
 
@@ -123,16 +125,33 @@ def on_device(parameter: Tensor, device: torch.device) -> Tensor:
     return parameter.to(device, dtype)
 
 
-def as_probabilities(weights: ArrayLike, sample: Tensor, name: str) -> Tensor:
-    """One weight per row of ``sample``, scaled to sum to 1."""
-    weights = as_tensor(weights)
+class Weights(NamedTuple):
+    """The weights of a sample's rows, read without waiting for the device."""
+
+    probabilities: Tensor  # (n, 1); NaN if a weight is negative or not finite, as for a bad cell
+    present: Tensor  # (n,): whether the weight is not 0
+    is_empty: Tensor | None  # too few rows are present; None if that is known not to be so
+
+    def or_nan(self, value: Tensor) -> Tensor:
+        """An empty sample gives NaN with gradient 0, which spares the other problems of a batch."""
+        return value if self.is_empty is None else value.masked_fill(self.is_empty, torch.nan)
+
+
+def as_weights(weights: ArrayLike | None, sample: Tensor, name: str, min_rows: int = 1) -> Weights:
+    """None gives all rows the same weight."""
+    weights = sample.new_ones(sample.shape[0]) if weights is None else as_tensor(weights)
     if weights.shape != sample.shape[:1]:
         raise ValueError(
             f"{name} must hold one weight per row, shape ({sample.shape[0]},), got {tuple(weights.shape)}."
         )
     check_same_device(weights, sample, (name, "its sample"))
     weights = weights.to(working_dtype(weights, sample))
-    return weights / weights.sum()
+    present, is_empty = weights.bool(), None
+    if not (is_readable(weights) and weights.min().item() > 0):
+        is_negative = (weights < 0).any()
+        is_empty = present.sum() < min_rows
+        weights = (weights + is_empty) * torch.where(is_negative, torch.nan, 1.0)
+    return Weights((weights / weights.sum()).unsqueeze(1), present, is_empty)
 
 
 def check_positive(value: float, name: str) -> float:

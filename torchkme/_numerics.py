@@ -1,4 +1,4 @@
-"""Squared norms near zero, where rounding and roots need care."""
+"""Where rounding, roots and the range of float32 need care."""
 
 from torch import Tensor
 
@@ -12,3 +12,13 @@ def safe_sqrt(squared: Tensor) -> Tensor:
 def clamp_rounding(value: Tensor) -> Tensor:
     """Lifts to 0 a value that only rounding can make negative. Its derivatives stay as they are."""
     return value - value.detach().clamp(max=0)
+
+
+def nearest_power_of_two(size: Tensor) -> Tensor:
+    """A constant unit in float32's range, by which division is exact. It is 1 for a size that is 0 or not finite."""
+    return size.detach().log2().nan_to_num(0, 0, 0).round().clamp(-126, 126).exp2()
+
+
+def is_moderate(size: float) -> bool:
+    """Whether lengths of this size need no unit: their fourth powers are well within float32's range."""
+    return 1e-6 < size < 1e6

@@ -11,7 +11,7 @@ from benchmarks.offline import kernels_of
 from torchkme._backends import get_backend
 from torchkme._backends.terms import encode, plan_of, to_slots
 from torchkme._backends.triton import schedule, shapes
-from torchkme.gram._median import _median
+from torchkme.gram._median import _pair
 from torchkme.kernels import Gaussian, Laplace, Matern, Polynomial, RationalQuadratic
 
 # sm_86 and later consumer GPUs share sm_80's table, and have less shared memory than it.
@@ -103,7 +103,7 @@ def test_new_sizes_bandwidths_and_alignments_compile_nothing(d):
     assert {kernel.compiled.hash for kernel in later} == {kernel.compiled.hash for kernel in first}
 
 
-def test_stacked_row_sums_of_a_new_size_compile_nothing():
+def test_row_sums_of_a_new_size_compile_nothing():
     def hashes(n):
         return {
             kernel.compiled.hash for kernel in kernels_of(lambda: kme.hsic(points(3, n), points(3, n), UNIT, UNIT), 90)
@@ -121,4 +121,5 @@ def test_grids_stay_within_their_limit(monkeypatch):
 
 @pytest.mark.parametrize("n", [256, 10**6])
 def test_the_median_needs_no_host_sync(n):
-    assert kernels_of(lambda: _median("triton", [torch.empty(n, 64, device="meta")] * 2), 90, least_tensor_work=2**28)
+    points, present = torch.empty(n, 64, device="meta"), torch.empty(n, dtype=torch.bool, device="meta")
+    assert kernels_of(lambda: _pair("triton", False, points, present), 90, least_tensor_work=2**28)

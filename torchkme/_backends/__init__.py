@@ -10,6 +10,7 @@ from importlib import import_module
 import torch
 
 from torchkme._backends.mixed import MixedBackend
+from torchkme._backends.moments import MomentBackend
 from torchkme._backends.terms import Plan
 from torchkme._backends.tiled import TiledBackend
 
@@ -46,8 +47,12 @@ def use_backend(name: str) -> Iterator[None]:
 
 def backend_for(plan: Plan, name: str, device: torch.device) -> TiledBackend:
     if plan.has_formula and name == "auto":
-        return MixedBackend(lambda part: get_backend("auto-formula" if part.has_formula else "auto", device))
-    return get_backend(name, device)
+        sweeps: TiledBackend = MixedBackend(
+            lambda part: get_backend("auto-formula" if part.has_formula else "auto", device)
+        )
+    else:
+        sweeps = get_backend(name, device)
+    return MomentBackend(sweeps) if plan.has_linear_terms else sweeps
 
 
 @cache

@@ -12,8 +12,9 @@ from torch import Tensor
 
 from torchkme._backends import profiles
 from torchkme._backends.terms import Factor, Plan, Term
-from torchkme._backends.tiled import TiledBackend, contiguous_problems, unit_weights
+from torchkme._backends.tiled import TiledBackend, contiguous_problems
 from torchkme._inputs import working_dtype
+from torchkme._numerics import is_moderate
 
 try:
     _simd = import_module("torchkme._backends._simd")
@@ -43,17 +44,6 @@ class CpuBackend(TiledBackend):
         _call(self.core.product, _compile(plan), batch, inputs, [result])
         return result
 
-    def row_sums(self, plan: Plan, operands: Sequence[Tensor], weights: Tensor | None, dtype: torch.dtype) -> Tensor:
-        if plan.has_formula:
-            return super().row_sums(plan, operands, weights, dtype)
-        batch, (n, _) = plan.batch_shape(operands), plan.matrix_shape(operands)
-        sums = torch.empty((len(plan.terms), *batch, n, 1), dtype=dtype, device=_CPU)
-        weights = unit_weights(plan, operands, dtype) if weights is None else _contiguous(weights, dtype, batch)
-        _call(
-            self.core.product, _compile(plan), batch, [*_prepared(plan, operands, dtype, batch), weights], sums.unbind()
-        )
-        return sums
-
     def form(self, plan: Plan, operands: Sequence[Tensor], wanted: Sequence[int], dtype: torch.dtype) -> list[Tensor]:
         program = _compile(plan, tuple(wanted))
         if program is None:
@@ -73,17 +63,32 @@ class CpuBackend(TiledBackend):
         _call(self.core.dense, _compile(plan, transpose=True), batch, _prepared(plan, operands, dtype, batch), [result])
         return result
 
-    def positive_median(self, values: Tensor) -> Tensor:
+    def median_pair(self, points: Tensor, present: Tensor | None) -> Tensor:
+        n, width = points.shape[-2:]
+        if width == 1:
+            return self._median_pair_of_scalars(points[..., 0], present)
+        pairs = []
         # NumPy's vectorised selection is ten times faster than torch's.
-        rows = values.numpy().reshape(-1, values.shape[-1])
-        medians = np.zeros(len(rows), rows.dtype)
-        for index, row in enumerate(rows):
-            positive = row[row > 0]
+        for squared in self.squared_distances(points, present).numpy().reshape(-1, n * n):
+            positive = squared[squared > 0]
+            middle = (len(positive) - 1) // 2
             if len(positive):
-                middle = (len(positive) - 1) // 2
                 positive.partition(middle)
-                medians[index] = positive[middle]
-        return torch.from_numpy(medians.reshape(values.shape[:-1]))
+            if not (len(positive) and is_moderate(positive[middle] ** 0.25)):  # the squares may have left the range
+                return super().median_pair(points, present)
+            pairs.append(divmod((squared == positive[middle]).argmax(), n))
+        return torch.from_numpy(np.array(pairs, np.int64).reshape(*points.shape[:-2], 2))
+
+    def _median_pair_of_scalars(self, scalars: Tensor, present: Tensor | None) -> Tensor:
+        values = scalars.double() if present is None else scalars.double().masked_fill(~present, torch.inf)
+        order = self.argsort(values)
+        ranked = values.gather(-1, order).reshape(-1, order.shape[-1]).contiguous()
+        pairs = order.new_empty((*order.shape[:-1], 2))
+        self.core.median_gaps(_describe([ranked, pairs.view(-1, 2)]), torch.get_num_threads())
+        return order.gather(-1, pairs)
+
+    def argsort(self, keys: Tensor) -> Tensor:
+        return torch.from_numpy(keys.numpy().argsort())  # vectorised, unlike torch's
 
     def fourier_sums(
         self, points: Tensor, origin: Tensor, frequencies: Tensor, weights: Tensor | None = None

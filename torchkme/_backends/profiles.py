@@ -6,6 +6,8 @@ from typing import Literal, NamedTuple
 
 import torch
 
+from torchkme._autograd import constant_when_compiled
+
 
 class Profile(NamedTuple):
     """``f(q) = sum_s weights[s] * g(rates[s] * q)``, where ``g(z)`` is, by family:
@@ -39,21 +41,54 @@ class Profile(NamedTuple):
     def encode(self) -> str:
         """Text is a constant to ``torch.compile``, which would turn the floats into symbols."""
         weights, rates = tuple([_fixed(w) for w in self.weights]), tuple([_fixed(rate) for rate in self.rates])
-        return f"{(self.family, _fixed(self.power), _fixed(self.offset), weights, rates)}"
+        return _canonical(f"{(self.family, _fixed(self.power), _fixed(self.offset), weights, rates)}")
 
 
 def _fixed(number: float) -> float:
     """The number itself, also where ``torch.compile(dynamic=True)`` has made a symbol of it."""
     if not torch.compiler.is_compiling():
-        return number
+        return float(number)
     from torch.fx.experimental.symbolic_shapes import guard_scalar  # slow to load
 
     return guard_scalar(number)
 
 
+@constant_when_compiled
+def _canonical(text: str) -> str:
+    """Refuses what the backends cannot evaluate, and gives a negative power the offset 1 that they expect."""
+    if "nan" in text or "inf" in text:
+        raise ValueError(f"A profile's numbers must be finite, got {text}.")
+    family, power, offset, weights, rates = profile = decode(text)
+    if family not in ("exp", "power", "matern"):
+        raise ValueError(f"family must be 'exp', 'power' or 'matern', got {family!r}.")
+    if not 0 < len(weights) == len(rates) or min(rates) <= 0 or offset < 0:
+        raise ValueError(f"A profile needs one positive rate for each weight, and no negative offset; got {profile}.")
+    if family == "matern" and power % 1 != 0.5:
+        raise ValueError(f"A matern profile takes the powers 0.5, 1.5, 2.5 and so on, got {power}.")
+    if family == "power" and power < 0 < offset:
+        weights, rates = tuple([w * offset**power for w in weights]), tuple([rate / offset for rate in rates])
+        offset = 1.0
+    elif family == "power" and power % 0.5:
+        raise ValueError(f"A power must be a multiple of 0.5, or negative with a positive offset; got {profile}.")
+    return f"{(family, float(power), float(offset), tuple(map(float, weights)), tuple(map(float, rates)))}"
+
+
 @lru_cache(maxsize=1024)
 def decode(text: str) -> Profile:
     return Profile(*ast.literal_eval(text))
+
+
+@constant_when_compiled
+def is_affine(text: str) -> bool:
+    profile = decode(text)
+    return profile.family == "power" and profile.power in (0, 1)
+
+
+@constant_when_compiled
+def homogeneous_power(text: str) -> float:
+    """The p for which ``f(c q) = c^p f(q)``, or 0 if there is none."""
+    profile = decode(text)
+    return profile.power if profile.family == "power" and profile.offset == 0 else 0
 
 
 IDENTITY = Profile("power", 1.0).encode()

@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+from torchkme._backends.profiles import IDENTITY, is_affine
 from torchkme._inputs import working_dtype
 
 Operand: TypeAlias = Any  # a tensor or a slot
@@ -57,11 +58,24 @@ class Factor(NamedTuple):
         """The operands that are present, with the names of their fields."""
         return [item for item in zip(self._fields[2:], self[2:], strict=True) if item[1] is not None]
 
+    def is_linear(self, through_origin: bool = False) -> bool:
+        """Whether f(q) is a multiple of ``x_i . y_j`` plus a constant, or ``x_i . y_j`` itself."""
+        return self.argument == "dot" and (self.profile == IDENTITY if through_origin else is_affine(self.profile))
+
+    def is_symmetric(self) -> bool:
+        if self.argument == "matrix" or (self.argument == "formula" and self.profile[0] != SYMMETRIC):
+            return False
+        return _same(self.x, self.y) and _same(self.u, self.v) and _same(self.x_offset, self.y_offset)
+
     def transposed(self) -> "Factor":
         argument, profile, x, y, metric, u, v, x_offset, y_offset = self
         if argument == "formula":
             profile = _REVERSED[profile[0]] + profile[1:]
         return Factor(argument, profile, y, x, metric, v, u, y_offset, x_offset)
+
+
+def _same(first: Operand, second: Operand) -> bool:
+    return first == second if isinstance(first, int) else first is second
 
 
 X_SIDE = ("x", "u", "x_offset")
@@ -80,7 +94,6 @@ class Term(NamedTuple):
     coefficient: int = 1  # for constants of a formula; torch.compile would turn a float into a symbol
     pairs: Pairs = "all"
     mean: int | None = None  # k divides the term by n (m - k)
-    centred: bool = False  # see gram/_centring.py; backends receive explicit offsets in its place
 
     def map(self, change: Callable[[Operand], Operand]) -> "Term":
         factors = tuple([factor.map(change) for factor in self.factors])
@@ -94,8 +107,12 @@ class Term(NamedTuple):
         return self._replace(factors=factors, pairs=_MIRRORED[self.pairs])
 
     def is_symmetric(self) -> bool:
-        """For terms of slots: whether one triangle determines the other."""
-        return all(factor.argument != "matrix" for factor in self.factors) and self == self.transposed()
+        """Whether one triangle determines the other."""
+        return self.pairs in ("all", "distinct") and all(factor.is_symmetric() for factor in self.factors)
+
+    def is_linear(self) -> bool:
+        """Whether it is a product of linear kernels on all pairs, or on the distinct ones, and so of low rank."""
+        return self.pairs in ("all", "distinct") and all(factor.is_linear() for factor in self.factors)
 
     def scale(self, n: int, m: int) -> float:
         return self.coefficient if self.mean is None else self.coefficient / (n * (m - self.mean))
@@ -104,8 +121,8 @@ class Term(NamedTuple):
 Terms: TypeAlias = tuple[Term, ...]
 
 
-def pack(terms: Sequence[Term]) -> tuple[tuple[Any, ...], list[Tensor]]:
-    """Terms of tensors as nested plain tuples of slots, and the operands.
+def pack(terms: Sequence[Term], others: Sequence[Tensor] = ()) -> tuple[tuple[Any, ...], list[Tensor], tuple[int, ...]]:
+    """Terms of tensors as nested plain tuples of slots, the operands, and the slots of any other tensors.
 
     One tensor gets one slot, which is how backends see symmetry. Written flat, as it is on every call's path.
     """
@@ -119,7 +136,8 @@ def pack(terms: Sequence[Term]) -> tuple[tuple[Any, ...], list[Tensor]]:
             packed.append((argument, profile, *slots))
         gain = gain if gain is None else found.setdefault(identify(gain), (len(found), gain))[0]
         rows.append((tuple(packed), gain, *settings))
-    return tuple(rows), [tensor for _, tensor in found.values()]
+    of_others = tuple([found.setdefault(identify(t), (len(found), t))[0] for t in others])
+    return tuple(rows), [tensor for _, tensor in found.values()], of_others
 
 
 def _position_finder() -> Callable[[Tensor], int]:
@@ -140,7 +158,7 @@ def _unpack(rows: Sequence[Any]) -> Terms:
 
 
 def to_slots(terms: Sequence[Term]) -> tuple[Terms, list[Tensor]]:
-    rows, operands = pack(terms)
+    rows, operands, _ = pack(terms)
     return _unpack(rows), operands
 
 
@@ -169,7 +187,7 @@ class Plan:
         factors = [factor for term in terms for factor in term.factors]
         self.arguments = frozenset(factor.argument for factor in factors)
         self.has_formula = "formula" in self.arguments
-        self.has_centring = any(term.centred for term in terms)
+        self.has_linear_terms = any(term.is_linear() for term in terms)
         sides = {getattr(factor, role) for factor in factors for role in X_SIDE + Y_SIDE}
         self.data_slots = sorted(sides - {None})  # all but metrics and gains
         self.parameter_slots = ({factor.metric for factor in factors} | {term.gain for term in terms}) - {None}

@@ -10,15 +10,19 @@ from torch import Tensor
 
 from torchkme._autograd import without_autocast
 from torchkme._backends.formulas.factors import grouped, profile_of
+from torchkme._backends.profiles import IDENTITY
 from torchkme._backends.terms import X_SIDE, Y_SIDE, Factor, Plan, Term, encode, plan_of, term_shape
 from torchkme._backends.tiled_arguments import argument_tile
 from torchkme._backends.tiled_formulas import FormulaTile
 from torchkme._backends.tiled_profiles import evaluate
 from torchkme._inputs import widest_dtype, working_dtype
+from torchkme._numerics import nearest_power_of_two
 
 # Tiles that stay in cache on the CPU, and that outweigh their launches elsewhere.
 _CPU_TILE_EDGE = 512
 _DEVICE_TILE_EDGE = 1536
+
+_UPPER_DISTANCES = plan_of(encode([Term((Factor("distance", IDENTITY, 0, 0),), pairs="upper")]))
 
 
 class TiledBackend:
@@ -43,10 +47,10 @@ class TiledBackend:
                 totals[..., tile.columns, :] += values.mT @ vectors[..., tile.rows, :].to(dtype)
         return totals.to(dtype)
 
-    def row_sums(self, plan: Plan, operands: Sequence[Tensor], weights: Tensor | None, dtype: torch.dtype) -> Tensor:
-        """Those of each term apart, under any (m, 1) weights: (terms, n, 1), with any batch axis second."""
-        weights = unit_weights(plan, operands, dtype) if weights is None else weights
-        return torch.stack([self.product(plan_of(encode([term])), operands, weights, dtype) for term in plan.terms])
+    def row_sums(self, plan: Plan, operands: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+        """The product with a column of ones, for operands without a batch axis."""
+        ones = operands[0].new_ones((plan.matrix_shape(operands)[1], 1), dtype=dtype)
+        return self.product(plan, operands, ones, dtype)
 
     @without_autocast
     def form(self, plan: Plan, operands: Sequence[Tensor], wanted: Sequence[int], dtype: torch.dtype) -> list[Tensor]:
@@ -74,10 +78,25 @@ class TiledBackend:
                 matrix[..., tile.columns, tile.rows] += values.mT
         return matrix
 
-    def positive_median(self, values: Tensor) -> Tensor:
-        """The lower median of the positive entries along the last axis; 0 where there are none."""
-        rank = (values > 0).sum(-1, keepdim=True) // 2
-        return values.sort(descending=True).values.gather(-1, rank)[..., 0]
+    def median_pair(self, points: Tensor, present: Tensor | None) -> Tensor:
+        """The two present rows of (n, d) points whose distance is the lower median of the non-zero ones, or (0, 0)."""
+        n, points = points.shape[-2], points.to(working_dtype(points))
+        # The typical step from row to row is a unit that no outlier or absent row can spoil.
+        steps = (points - points.roll(1, -2)).abs_().amax(-1)
+        step, _ = _positive_median(steps if present is None else steps * present)
+        squared = self.squared_distances(points / nearest_power_of_two(step)[..., None], present)
+        middle, position = _positive_median(squared)
+        return torch.cat([position // n, position % n], -1) * (middle > 0)
+
+    def squared_distances(self, points: Tensor, present: Tensor | None) -> Tensor:
+        """The flattened matrix, with zeros for absent rows and on and below the diagonal."""
+        squared = self.dense(_UPPER_DISTANCES, [points], working_dtype(points))
+        if present is not None:
+            squared.masked_fill_(~(present[..., :, None] & present[..., None, :]), 0)
+        return squared.flatten(-2)
+
+    def argsort(self, keys: Tensor) -> Tensor:
+        return keys.argsort()
 
     @without_autocast
     def fourier_sums(
@@ -98,8 +117,11 @@ class TiledBackend:
         return totals
 
 
-def unit_weights(plan: Plan, operands: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
-    return operands[0].new_ones((*plan.batch_shape(operands), plan.matrix_shape(operands)[1], 1), dtype=dtype)
+def _positive_median(values: Tensor) -> tuple[Tensor, Tensor]:
+    """The lower median of the positive entries along the last axis, or 0, and its position. Both keep that axis."""
+    values = values.nan_to_num(0)
+    falling, rank = values.sort(descending=True), (values > 0).sum(-1, keepdim=True) // 2
+    return falling.values.gather(-1, rank), falling.indices.gather(-1, rank)
 
 
 def contiguous_problems(batch: Tensor, dtype: torch.dtype | None = None) -> Tensor:

@@ -75,7 +75,7 @@ class Expansion(Differences):
         scaled = self.x * self.metric
         norms = (scaled * self.x).sum(-1)[..., None] + (self.y.square() * self.metric).sum(-1)[..., None, :]
         q = (scaled @ self.y.mT).mul_(-2).add_(norms)
-        self.close = (q >= norms.mul_(CANCELLATION_THRESHOLD)).logical_not_()
+        self.close = (norms.mul_(-CANCELLATION_THRESHOLD).add_(q) >= 0).logical_not_()  # also on overflow
         for pairs, gaps in self._close_gaps():
             q[pairs] = (gaps.square() * self.metric[..., 0, :][pairs[:-2]]).sum(-1)
         return q
@@ -88,7 +88,8 @@ class Expansion(Differences):
     def pull(self, role: str, weights: Tensor) -> Tensor:
         if role == "metric":
             if self.factor.metric.ndim == weights.ndim - 2:
-                return (weights * self.q).sum((-2, -1)) / self.factor.metric
+                finite = self.q.clamp(max=torch.finfo(self.q.dtype).max)  # a far point's weight of 0 must stay 0
+                return (weights * finite).sum((-2, -1)) / self.factor.metric
             return super().pull(role, weights)
         far = weights.masked_fill(self.close, 0)
         own, other, far = (self.x, self.y, far) if role == "x" else (self.y, self.x, far.mT)

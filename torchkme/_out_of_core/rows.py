@@ -9,8 +9,6 @@ import torch
 from torch import Tensor
 
 from torchkme._inputs import ArrayLike, as_sample, check_same_device
-from torchkme.gram import EXACT_ROWS, spread_rows
-from torchkme.kernels import Kernel
 
 _CPU_CHUNK_ELEMENTS = 2**22
 _DEVICE_CHUNK_ELEMENTS = 2**26
@@ -70,33 +68,6 @@ def pooled_rows(samples: Sequence[Rows], rows: np.ndarray) -> Tensor:
     starts = np.cumsum([0, *map(len, samples)])
     parts = zip(samples, starts, starts[1:], strict=False)
     return torch.cat([sample[rows[(start <= rows) & (rows < stop)] - start] for sample, start, stop in parts])
-
-
-def resolved_on_rows(
-    kernel: Kernel, samples: Sequence[Rows], device: torch.device, rows: np.ndarray | None = None
-) -> Kernel:
-    """``kernel.resolve(*samples)``, reading only the pooled ``rows``; by default those that it would use."""
-    if kernel.is_resolved:
-        return kernel
-    if rows is None:
-        total = sum(map(len, samples))
-        rows = spread_rows(min(EXACT_ROWS, total), total, torch.device("cpu")).numpy()
-    subsample = pooled_rows(samples, rows)
-    flat = (subsample == subsample[0]).all(0)
-    per_feature = any(getattr(part, "rule", None) == "median_per_feature" for part in kernel.modules())
-    if flat.any() if per_feature else flat.all():
-        # A rare value was missed. Putting the farthest one in makes its distance the median.
-        centre = subsample[0]
-        chunks = (chunk for sample in samples for chunk in sample.chunks(sample.device))
-        candidates = torch.stack([_farthest(chunk, centre, per_feature) for chunk in chunks])
-        subsample[0] = torch.where(flat, _farthest(candidates, centre, per_feature), centre)
-    return kernel.resolve(subsample.to(device))
-
-
-def _farthest(points: Tensor, centre: Tensor, per_feature: bool) -> Tensor:
-    gaps = (points.double() - centre.double()).square()
-    rows = gaps.argmax(0) if per_feature else gaps.sum(1).argmax().expand(len(centre))
-    return points.gather(0, rows[None])[0]
 
 
 def _copied_ahead(chunks: Iterable[Tensor], device: torch.device) -> Iterator[Tensor]:

@@ -21,6 +21,7 @@ from torchkme._inputs import (
 from torchkme._numerics import safe_sqrt
 from torchkme.embedding._element import Element
 from torchkme.embedding._embedding import Embedding
+from torchkme.gram import centring_offsets
 from torchkme.kernels import Kernel
 from torchkme.kernels._arguments import kernel_or_default, resolved
 from torchkme.solvers._eigenpairs import dense_eigenpairs
@@ -68,9 +69,8 @@ def distribution_pca(distributions: Distributions, rank: int, kernel: Kernel | N
     """
     inner, dtype = _inner_products(distributions, kernel)
     check_finite(distributions=inner)
-    means = inner.mean(0)
-    centred = inner - means - means[:, None] + means.mean()
-    values, vectors = dense_eigenpairs(centred, check_rank(rank, "rank", len(inner)))
+    offsets = centring_offsets(inner.sum(1, keepdim=True), len(inner))
+    values, vectors = dense_eigenpairs(inner - offsets - offsets.T, check_rank(rank, "rank", len(inner)))
     values = values.where(values > len(inner) * torch.finfo(values.dtype).eps * inner.abs().max(), 0)
     return DistributionPCA((values / len(inner)).to(dtype), (vectors * safe_sqrt(values)).to(dtype))
 

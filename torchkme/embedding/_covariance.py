@@ -5,8 +5,8 @@ from typing import TypeVar
 
 from torch import Tensor
 
-from torchkme._inputs import ArrayLike, as_paired, as_probabilities, widest_dtype, working_dtype
-from torchkme._numerics import clamp_rounding, safe_sqrt
+from torchkme._inputs import ArrayLike, as_paired, as_weights, widest_dtype, working_dtype
+from torchkme._numerics import safe_sqrt
 from torchkme.embedding._element import Element
 from torchkme.embedding._embedding import Embedding
 from torchkme.embedding._values import Observable, as_tensor_like, scalars_at
@@ -25,7 +25,7 @@ class SecondMoment:
         y: A sample of shape (n, e), paired with x. By default x itself, and then ``kernel_y`` defaults to ``kernel_x``.
         kernel_x: By default a Gaussian whose bandwidth is the median distance in x.
         kernel_y: The same for y.
-        weights: One per row, scaled to sum to 1.
+        weights: One per row, scaled to sum to 1. A negative weight makes every result NaN.
 
     Attributes:
         mean_x: The embedding of x. Its ``kernel`` is that of the functions which the operator takes.
@@ -45,7 +45,8 @@ class SecondMoment:
         x, y = as_paired(x, x if y is None else y)
         self._is_uniform = weights is None
         if weights is not None:
-            weights = as_probabilities(as_tensor_like(weights, x), x, "weights")
+            given = as_weights(as_tensor_like(weights, x), x, "weights")
+            weights = given.or_nan(given.probabilities[:, 0])
         self.mean_x = Embedding(kernel_or_default(kernel_x, "kernel_x"), x, weights)
         self.mean_y = self.mean_x if alone else Embedding(kernel_or_default(kernel_y, "kernel_y"), y, weights)
 
@@ -91,13 +92,7 @@ class Covariance(SecondMoment):
     def squared_hs_norm(self) -> Tensor:
         """The squared Hilbert-Schmidt norm, which is the biased :func:`~torchkme.hsic`."""
         x, y = self.mean_x, self.mean_y
-        if self._is_uniform:
-            return hsic(x.atoms, y.atoms, x.kernel, y.kernel)
-        # The three sums cancel, which float64 absorbs if the weights sum to 1 in it too.
-        K, L, weights = x.kernel(x.atoms), y.kernel(y.atoms), self._wide_weights()
-        a, b = K.widened() @ weights, L.widened() @ weights
-        value = (K * L).widened().bilinear(weights) - 2 * (a * b) @ weights + (a @ weights) * (b @ weights)
-        return (clamp_rounding(value)).to((K * L).dtype)
+        return hsic(x.atoms, y.atoms, x.kernel, y.kernel, weights=None if self._is_uniform else x.weights)
 
     def _image(self, values: Tensor) -> Embedding:
         centred = values - (values * self._wide_weights()).sum(-1, keepdim=True)

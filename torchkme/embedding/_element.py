@@ -11,7 +11,7 @@ from torchkme._numerics import safe_sqrt
 from torchkme.kernels import Kernel
 
 _Self = TypeVar("_Self", bound="Element")
-_NOT_SETTINGS = {*vars(nn.Module()), "rule"} - {"_parameters", "_buffers", "_modules"}
+_NOT_SETTINGS = {*vars(nn.Module()), "rule", "_is_given_moderate"} - {"_parameters", "_buffers", "_modules"}
 
 
 class Element(ABC):

@@ -24,9 +24,8 @@ from torchkme.embedding._element import Element
 from torchkme.embedding._fitness import selection_step
 from torchkme.embedding._herding import greedy_indices
 from torchkme.embedding._values import Observable, as_tensor_like, values_at, weighted_sum
-from torchkme.gram import form, weighted
 from torchkme.kernels import Kernel, TensorProduct
-from torchkme.kernels._arguments import kernel_or_default, resolved
+from torchkme.kernels._arguments import kernel_or_default, resolved, with_constant_medians
 
 _NO_MASS = 1e-5  # of the summed magnitudes of the weights
 
@@ -38,7 +37,8 @@ class Embedding(Element):
     kernel's parameters, and takes memory linear in the number of atoms.
 
     Args:
-        kernel: None means ``Gaussian("median")``. A median is fixed on the atoms, in a copy of the kernel.
+        kernel: None means ``Gaussian("median")``. A median is taken on the atoms that have weight, with its
+            gradient, and kept in a copy of the kernel.
         atoms: A sample.
         weights: Of any sign and sum, and kept as given; by default ``1 / n``. A matrix makes a batch of embeddings
             on shared atoms, which has a ``len`` and can be indexed.
@@ -54,8 +54,7 @@ class Embedding(Element):
 
     def __init__(self, kernel: Kernel | None, atoms: ArrayLike, weights: ArrayLike | None = None) -> None:
         kernel, self.atoms = kernel_or_default(kernel), without_half(as_sample(atoms, "atoms"))
-        self.kernel = resolved(kernel, self.atoms)
-        n = self.atoms.shape[0]
+        n, is_weighted = self.atoms.shape[0], weights is not None
         if weights is None:
             weights = torch.full((n,), 1 / n, dtype=working_dtype(self.atoms), device=self.atoms.device)
         weights = as_tensor_like(weights, self.atoms)
@@ -65,6 +64,8 @@ class Embedding(Element):
             )
         check_same_device(weights, self.atoms, ("weights", "atoms"))
         self._weights = weights.to(working_dtype(weights, self.atoms))
+        present = weights.reshape(-1, n).any(0) if is_weighted and not kernel.is_resolved else None
+        self.kernel = resolved(kernel, self.atoms, present=present)
 
     # A subclass that computes its weights on demand overrides these three, and `expect` if it has a cheaper way.
 
@@ -103,8 +104,8 @@ class Embedding(Element):
         return Embedding(self.kernel, self.atoms, weights)
 
     def detach(self) -> "Embedding":
-        """The same embedding, with atoms and weights cut from the graph."""
-        return Embedding(self.kernel, self.atoms.detach(), self.weights.detach())
+        """The same embedding, with its atoms, weights and any median cut from the graph."""
+        return Embedding(with_constant_medians(self.kernel), self.atoms.detach(), self.weights.detach())
 
     def to(self, *args: Any, **kwargs: Any) -> "Embedding":
         """Moves or casts the atoms and weights, as ``Tensor.to`` does. Integer atoms keep their dtype."""
@@ -142,8 +143,7 @@ class Embedding(Element):
         if self.batch_shape:
             squared = (self(self.atoms) * self.weights).sum(-1)
             return clamp_rounding(squared)
-        column = self.weights[:, None]
-        return form(weighted(self.kernel.blocks(self.atoms)(0, 0), column, column), nonnegative=True)
+        return self.kernel.gram(self.atoms).weighted(self.weights).total().value(nonnegative=True)
 
     def __add__(self, other: Any) -> "Embedding":
         if not isinstance(other, Embedding):

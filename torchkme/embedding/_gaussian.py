@@ -6,8 +6,7 @@ evaluation points are the case S = 0.
 """
 
 import copy
-from collections import defaultdict
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,10 +16,11 @@ from torchkme._numerics import clamp_rounding
 from torchkme.embedding._element import Element
 from torchkme.embedding._embedding import Embedding, Herd
 from torchkme.embedding._values import as_tensor_like
-from torchkme.gram import Factor, Profile, Term, Terms, form, product, weighted
+from torchkme.gram import LazyGram, Total
 from torchkme.kernels import Gaussian
+from torchkme.kernels._radial import gaussian_gram
 
-_GAUSSIAN = Profile("exp", rates=(0.5,)).encode()
+_Summand = TypeVar("_Summand", Tensor, Total, LazyGram)
 
 
 class _Group(NamedTuple):
@@ -100,7 +100,7 @@ class GaussianEmbedding(Element):
         """The function's (m,) values at (m, d) points."""
         points = self._comparable(points, "points")
         masses = _Group(points, points.new_ones(len(points), 1))
-        values = [product(self._terms(masses, group), group.weights) for group in self._groups]
+        values = [self._gram(masses, group) @ group.weights for group in self._groups]
         return _total([part.reshape(-1, len(points)).sum(0) for part in values])
 
     def inner(self, other: Element) -> Tensor:
@@ -148,26 +148,26 @@ class GaussianEmbedding(Element):
 
     def _sum_over(self, pairs: list[tuple[_Group, _Group, int]], nonnegative: bool = False) -> Tensor:
         """The sum of multiples of inner products. All pairs of one leading shape share a sweep."""
-        by_shape: dict[torch.Size, Terms] = defaultdict(tuple)
+        by_shape: dict[torch.Size, list[Total]] = {}
         for left, right, multiple in pairs:
             if left.leading and right.leading:
                 left = _Group(*[None if part is None else part[:, None] for part in left])  # type: ignore[arg-type]
             shape = _leading(left, right)
-            terms = weighted(self._terms(left, right), _spread(left.weights, shape), _spread(right.weights, shape))
-            by_shape[shape] += tuple([term._replace(coefficient=multiple) for term in terms])
+            gram = self._gram(left, right).weighted(_spread(left.weights, shape), _spread(right.weights, shape))
+            by_shape.setdefault(shape, []).append(multiple * gram.total())
         if by_shape.keys() == {()}:
-            return form(by_shape[torch.Size()], nonnegative)
-        total = _total([form(terms).sum() for terms in by_shape.values()])
+            return _total(by_shape[torch.Size()]).value(nonnegative)
+        total = _total([_total(totals).value().sum() for totals in by_shape.values()])
         return clamp_rounding(total) if nonnegative else total
 
-    def _terms(self, left: _Group, right: _Group) -> Terms:
+    def _gram(self, left: _Group, right: _Group) -> LazyGram:
         """The inner products of each Gaussian on the left with each on the right."""
         variances = [group.variances for group in (left, right) if group.variances is not None]
         covariances = [group.covariance for group in (left, right) if group.covariance is not None]
         x, y, shape = left.means, right.means, _leading(left, right)
         if not variances and not covariances:
-            return self.kernel.blocks(x, y)(0, 1)
-        metric, terms = self.kernel.metric([x.flatten(0, -2)]), []
+            return self.kernel.forward(x, y)
+        metric, parts = self.kernel.metric([x.flatten(0, -2)]), []
         for scale in self.kernel.scales:
             width = metric.reciprocal() if scale == 1 else scale**2 / metric
             diagonal = _total([width.expand(x.shape[-1]), *variances])
@@ -176,12 +176,12 @@ class GaussianEmbedding(Element):
                 gain = (width.sqrt() / lower.diagonal(0, -2, -1)).prod(-1)
                 origin = y.detach()[..., :1, :].to(lower.dtype)  # so that offset points keep their digits
                 white = [torch.linalg.solve_triangular(lower.mT, z - origin, upper=True, left=False) for z in (x, y)]
-                factor = Factor("distance", _GAUSSIAN, *[z.to(working_dtype(x, y)) for z in white])
+                points, precision = [z.to(working_dtype(x, y)) for z in white], None
             else:
                 gain = (width / diagonal).sqrt().prod(-1)
-                factor = Factor("distance", _GAUSSIAN, _spread(x, shape), _spread(y, shape), diagonal.reciprocal())
-            terms.append(Term((factor,), gain / len(self.kernel.scales)))
-        return tuple(terms)
+                points, precision = [_spread(x, shape), _spread(y, shape)], diagonal.reciprocal()
+            parts.append(gaussian_gram(points[0], points[1], precision, gain / len(self.kernel.scales)))
+        return _total(parts)
 
 
 def _leading(left: _Group, right: _Group) -> torch.Size:
@@ -192,7 +192,7 @@ def _spread(matrices: Tensor, leading: torch.Size) -> Tensor:
     return matrices.expand(*leading, *matrices.shape[-2:]) if leading else matrices
 
 
-def _total(parts: list[Tensor]) -> Tensor:
+def _total(parts: list[_Summand]) -> _Summand:
     return sum(parts[1:], parts[0])
 
 

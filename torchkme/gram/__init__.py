@@ -1,48 +1,39 @@
-"""Lazy Gram matrices, and the differentiable reductions under them."""
+"""Lazy Gram matrices, their algebra, and the differentiable reductions under them."""
 
 from torchkme._backends.profiles import IDENTITY, Profile, decode
-from torchkme._backends.terms import Factor, Pairs, Term, Terms
-from torchkme.gram._algebra import averaged, involved, multiplied, restricted, scaled, weighted, widened
-from torchkme.gram._centred_blocks import centrable, centred_block
-from torchkme.gram._centring import bare, centred, centring_offsets, offset_factor
-from torchkme.gram._first_order import value_and_gradients, with_shortcut, with_tensor_shortcut
+from torchkme._backends.terms import Factor, Term, Terms
+from torchkme.gram._algebra import multiplied, scaled
+from torchkme.gram._centring import centring_offsets
 from torchkme.gram._fourier import fourier_sums
-from torchkme.gram._lazy import LazyGram
-from torchkme.gram._median import EXACT_ROWS, median_distance, spread_rows
-from torchkme.gram._reductions import dense, form, product, rewritten_form, row_sums
+from torchkme.gram._lazy import LazyGram, for_differences
+from torchkme.gram._median import median_distance, projections, spread_rows, subsample_ranks, subsample_size
+from torchkme.gram._ranks import Group, reducer_for
+from torchkme.gram._reductions import LOCAL, Reducer
+from torchkme.gram._total import Total
+from torchkme.gram.recording import fused
 
 __all__ = [
-    "EXACT_ROWS",
     "IDENTITY",
+    "LOCAL",
     "Factor",
+    "Group",
     "LazyGram",
-    "Pairs",
     "Profile",
+    "Reducer",
     "Term",
     "Terms",
-    "averaged",
-    "bare",
-    "centrable",
-    "centred",
-    "centred_block",
+    "Total",
     "centring_offsets",
     "decode",
-    "dense",
-    "form",
+    "for_differences",
     "fourier_sums",
-    "involved",
+    "fused",
     "median_distance",
     "multiplied",
-    "offset_factor",
-    "product",
-    "restricted",
-    "rewritten_form",
-    "row_sums",
+    "projections",
+    "reducer_for",
     "scaled",
     "spread_rows",
-    "value_and_gradients",
-    "weighted",
-    "widened",
-    "with_shortcut",
-    "with_tensor_shortcut",
+    "subsample_ranks",
+    "subsample_size",
 ]

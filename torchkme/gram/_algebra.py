@@ -1,16 +1,24 @@
 """Sums, multiples and elementwise products of terms of tensors. A sum is just ``left + right``."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
+from functools import partial
 
+import torch
 from torch import Tensor
 
-from torchkme._backends.profiles import IDENTITY
-from torchkme._backends.terms import Factor, Pairs, Term, Terms, to_slots, to_tensors
+from torchkme._backends.profiles import IDENTITY, ZERO, homogeneous_power
+from torchkme._backends.terms import Factor, Pairs, Term, Terms
 from torchkme._inputs import to_widest, working_dtype
+from torchkme._numerics import nearest_power_of_two
 
 
 def scaled(terms: Terms, gain: Tensor) -> Terms:
     return tuple([term._replace(gain=gain if term.gain is None else gain * term.gain) for term in terms])
+
+
+def repeated(terms: Terms, count: int) -> Terms:
+    """A whole multiple, which needs no operand."""
+    return tuple([Term(term.factors, term.gain, count * term.coefficient, term.pairs, term.mean) for term in terms])
 
 
 def weighted(terms: Terms, left: Tensor, right: Tensor) -> Terms:
@@ -18,10 +26,9 @@ def weighted(terms: Terms, left: Tensor, right: Tensor) -> Terms:
     return tuple([term.times(Factor("dot", IDENTITY, left, right)) for term in terms])
 
 
-def averaged(terms: Terms, coefficient: int = 1, distinct: bool = False) -> Terms:
-    """Terms whose form is ``coefficient`` times the mean over all pairs, or over those with i != j."""
-    pairs: Pairs = "distinct" if distinct else "all"
-    return tuple([Term(t.factors, t.gain, coefficient * t.coefficient, pairs, int(distinct)) for t in terms])
+def offset_factor(rows: Tensor, columns: Tensor) -> Factor:
+    """The matrix ``-rows_i - columns_j``, for (n, 1) and (m, 1) offsets."""
+    return Factor("dot", ZERO, rows, columns, x_offset=rows, y_offset=columns)
 
 
 def restricted(terms: Terms, pairs: Pairs) -> Terms:
@@ -39,16 +46,51 @@ def multiplied(left: Terms, right: Terms) -> Terms:
     return terms
 
 
-def widened(terms: Terms) -> Terms:
-    """The same terms in float64, for formulas whose parts cancel."""
-    slots, operands = to_slots(terms)
-    return to_tensors(slots, [to_widest(operand) for operand in operands])
+def mapped(terms: Terms, change: Callable[[Tensor], Tensor]) -> Terms:
+    """The same terms on changed operands."""
+    change = once_each(change)
+    return tuple([term.map(change) for term in terms])
 
 
-def involved(terms: Terms, tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Those of the tensors that the terms are made of."""
-    used = {id(term.gain) for term in terms} | {id(part) for t in terms for factor in t.factors for part in factor}
-    return [tensor for tensor in tensors if id(tensor) in used]
+def once_each(change: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """``change``, giving one result for one tensor, so that symmetric matrices stay recognisably so."""
+    done: list[tuple[Tensor, Tensor]] = []
+
+    def lookup(tensor: Tensor) -> Tensor:
+        for known, result in done:
+            if known is tensor:
+                return result
+        done.append((tensor, change(tensor)))
+        return done[-1][1]
+
+    return lookup
+
+
+def has_formula(terms: Terms) -> bool:
+    return any(factor.argument == "formula" for term in terms for factor in term.factors)
+
+
+def in_own_units(terms: Terms) -> tuple[Terms, Tensor | float]:
+    """Terms whose entries are near 1 or below, and the constant that they were divided by.
+
+    Only a lone term can shed its gain, and only a power of a dot product the size of its points.
+    """
+    if len(terms) > 1 or (terms[0].gain is None and all(factor.argument != "dot" for factor in terms[0].factors)):
+        return terms, 1.0
+    (term,), factors = terms, []
+    unit = 1.0 if term.gain is None else term.gain.detach()
+    gain = None if term.gain is None else term.gain / unit
+    for factor in term.factors:
+        degree = 2 * homogeneous_power(factor.profile) if factor.argument == "dot" and factor.x_offset is None else 0
+        if degree:
+            size = nearest_power_of_two(to_widest(torch.stack(factor.x.detach().aminmax()).abs().amax()))
+            factor, unit = factor.map(once_each(partial(_divided, size=size))), unit * size**degree
+        factors.append(factor)
+    return (Term(tuple(factors), gain, *term[2:]),), unit
+
+
+def _divided(points: Tensor, size: Tensor) -> Tensor:
+    return points.to(working_dtype(points)) / size
 
 
 def on_diagonal(terms: Terms) -> Terms:

@@ -1,67 +1,120 @@
-"""Double centring, as row and column offsets that backends subtract inside each tile.
-
-A ``centred`` term is the product of two symmetric factors, each centred so that its rows sum to zero over
-the term's pairs. The total is then stationary in the offsets, so its gradient may treat them as constants.
-Only second derivatives have to follow them. The centred terms of one form all have the same pairs.
-"""
+"""Double centring: row and column offsets, which backends subtract inside each tile."""
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import partial
+from typing import NamedTuple
 
 from torch import Tensor
 
-from torchkme._backends.profiles import ZERO
-from torchkme._backends.terms import Factor, Pairs, Plan, Term, Terms, encode, plan_of
+from torchkme._backends.terms import Term, Terms
+from torchkme._inputs import to_widest, working_dtype
+from torchkme.gram._algebra import mapped, offset_factor, once_each, restricted
+from torchkme.gram._reductions import Reducer
 
 
-def offset_factor(offsets: Tensor) -> Factor:
-    """The symmetric matrix ``-a_i - a_j``, for (n, 1) offsets a."""
-    return Factor("dot", ZERO, offsets, offsets, x_offset=offsets, y_offset=offsets)
+class Centring(NamedTuple):
+    """How a matrix was centred, or each of the two ``matrices`` whose elementwise product it is.
 
-
-def bare(matrices: Sequence[Terms], pairs: Pairs = "all") -> Terms:
-    """All their terms without gains and coefficients: what offsets are found for."""
-    return tuple([Term(term.factors, None, 1, pairs) for terms in matrices for term in terms])
-
-
-def centred(matrices: Sequence[Terms], offsets: Tensor) -> list[Terms]:
-    """Symmetric matrices of tensors, less the (terms, n, 1) offsets of their :func:`bare` terms.
-
-    Tiles centre single factors only. A product of several gets a term of its own for the offsets, and the
-    two cancel, so give it in float64.
+    The total of such a product, under the same weights, is stationary in the offsets: its gradient need not
+    follow them, which spares a sweep.
     """
-    remaining, results = list(offsets.unbind()), []
-    for terms in matrices:
-        result: Terms = ()
-        for term in terms:
-            own = remaining.pop(0)
-            if len(term.factors) == 1:
-                result += (Term((Factor(*term.factors[0][:-2], own, own),), *term[1:]),)
-            else:
-                result += (term, Term((offset_factor(own),), *term[1:]))
-        results.append(result)
-    return results
+
+    weights: object
+    distinct: bool
+    offsets: tuple[Tensor, ...]
+    matrices: int = 1
+
+    def times(self, other: "Centring") -> "Centring | None":
+        alike = self.weights is other.weights and self.distinct == other.distinct
+        if not alike or self.matrices + other.matrices != 2:
+            return None
+        return Centring(self.weights, self.distinct, self.offsets + other.offsets, 2)
 
 
-def centring_offsets(row_sums: Tensor, pairs: Pairs) -> Tensor:
-    """The (n, 1) offsets a for which ``F_ij - a_i - a_j`` has zero row sums; linear in the row sums of F."""
-    n = row_sums.shape[-2]
-    if pairs == "all":
-        return row_sums.sub(row_sums.sum(-2, keepdim=True), alpha=0.5 / n) / n
-    return (row_sums - row_sums.sum(-2, keepdim=True) / (2 * (n - 1))) / (n - 2)
+def centring_offsets(sums: Tensor, columns: int, weights: Tensor | None = None, distinct: bool = False) -> Tensor:
+    """From the (n, 1) row sums of F, the offsets a for which the rows of ``F_ij - a_i - a_j`` sum to zero.
+
+    The sums are over so many columns, or under the (n, 1) probabilities ``weights``, or over the ``distinct`` pairs.
+    """
+    if weights is not None:
+        return sums - (sums * weights).sum() / 2
+    if distinct:
+        return (sums - sums.sum() / (2 * (columns - 1))) / (columns - 2)
+    return (sums - sums.sum() / (2 * sums.shape[0])) / columns
 
 
-@lru_cache(maxsize=1024)
-def with_offsets(plan: Plan, first_free: int) -> tuple[Plan, Plan]:
-    """The plan with explicit offsets in the slots from ``first_free`` on, and the term that each of those centres."""
-    slots: dict[Term, int] = {}
-    explicit = []
-    for term in plan.terms:
-        if term.centred:
-            factors = []
-            for factor in term.factors:
-                slot = slots.setdefault(Term((factor,), pairs=term.pairs), first_free + len(slots))
-                factors.append(factor._replace(x_offset=slot, y_offset=slot))
-            term = term._replace(factors=tuple(factors), centred=False)
-        explicit.append(term)
-    return plan_of(encode(explicit)), plan_of(encode(list(slots)))
+def centred(terms: Terms, weights: Tensor | None, distinct: bool, reducer: Reducer) -> tuple[Terms, tuple[Tensor, ...]]:
+    """Each term less its own offsets, so that gains stay outside; and all those offsets."""
+    result: Terms = ()
+    offsets: tuple[Tensor, ...] = ()
+    for term in terms:
+        if _tiles_can_centre(term) and term.factors[0].is_linear():
+            term = _on_centred_points(term, weights)
+            if not distinct and term.factors[0].is_linear(through_origin=True):
+                result += (term,)
+                continue
+        elif not _tiles_can_centre(term):
+            (term,) = mapped((term,), to_widest)
+        rows, columns = _offsets_of(Term(term.factors, pairs=term.pairs), weights, distinct, reducer)
+        result += less_offsets(term, rows, columns)
+        offsets += (rows, columns)
+    return restricted(result, "distinct") if distinct else result, offsets
+
+
+def less_offsets(term: Term, rows: Tensor, columns: Tensor) -> Terms:
+    """Where the tiles cannot subtract them, the offsets are a second term, and the two cancel: use float64."""
+    if _tiles_can_centre(term):
+        return (term._replace(factors=(term.factors[0]._replace(x_offset=rows, y_offset=columns),)),)
+    return term, Term((offset_factor(rows, columns),), term.gain, term.coefficient)
+
+
+def _tiles_can_centre(term: Term) -> bool:
+    return len(term.factors) == 1 and term.pairs == "all" and term.factors[0].x_offset is None
+
+
+def _offsets_of(term: Term, weights: Tensor | None, distinct: bool, reducer: Reducer) -> tuple[Tensor, Tensor]:
+    (term,) = restricted((term,), "distinct") if distinct else (term,)
+    n, m = term.factors[0].x.shape[0], term.factors[0].y.shape[0]
+    row_sums = reducer.row_sums((term,), weights)
+    if term.is_symmetric():
+        offsets = centring_offsets(row_sums, m, weights, distinct)
+        return offsets, offsets
+    column_sums = reducer.row_sums((term.transposed(),), weights)
+    if distinct:  # the missing entry ties the offset of row i to that of column i
+        exchange = (column_sums - row_sums) / n
+        row_sums, column_sums = row_sums + exchange, column_sums - exchange
+    return centring_offsets(row_sums, m, weights, distinct), centring_offsets(column_sums, n, weights, distinct)
+
+
+def about_origin(matrices: Sequence[Terms], weights: Tensor | None) -> list[Terms]:
+    """The blocks of one kernel, with the points of each linear term moved by the same constant: the first's mean."""
+    moved = [list(terms) for terms in matrices]
+    for index, term in enumerate(matrices[0]):
+        if _tiles_can_centre(term) and term.factors[0].is_linear():
+            origin = _mean(_floating(term.factors[0].x), weights).detach()
+            move = once_each(partial(_less, origin=origin))
+            for terms in moved:
+                terms[index] = terms[index]._replace(factors=(terms[index].factors[0].map(move),))
+    return [tuple(terms) for terms in moved]
+
+
+def _floating(points: Tensor) -> Tensor:
+    return points.to(working_dtype(points))
+
+
+def _mean(points: Tensor, weights: Tensor | None) -> Tensor:
+    return points.sum(0) / points.shape[0] if weights is None else (points * weights).sum(0)
+
+
+def _less(points: Tensor, origin: Tensor) -> Tensor:
+    return _floating(points) - origin
+
+
+def _on_centred_points(term: Term, weights: Tensor | None) -> Term:
+    """For a linear kernel that is the same, and keeps the digits of points far from the origin."""
+
+    def less_mean(points: Tensor) -> Tensor:
+        near = _less(points, _mean(_floating(points), weights).detach())
+        return near - _mean(near, weights)  # what the rounding of the first mean has left
+
+    return term._replace(factors=(term.factors[0].map(once_each(less_mean)),))

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import reduce
+from operator import and_
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchkme._backends.profiles import IDENTITY
-from torchkme._backends.terms import Factor, Operand, Term, Terms, to_slots, to_tensors
+from torchkme._backends.terms import Operand, Pairs, Term, Terms, to_slots, to_tensors
 from torchkme._inputs import (
     ArrayLike,
     as_floating,
@@ -15,10 +17,13 @@ from torchkme._inputs import (
     check_fits,
     check_same_device,
     on_device,
+    to_widest,
     working_dtype,
 )
-from torchkme.gram._algebra import multiplied, on_diagonal, restricted, scaled, weighted, widened
-from torchkme.gram._reductions import dense, form, product
+from torchkme.gram import _algebra as algebra
+from torchkme.gram._centring import Centring, about_origin, centred, less_offsets
+from torchkme.gram._reductions import LOCAL, Reducer, dense, margins
+from torchkme.gram._total import Total
 from torchkme.solvers import Inverse, Solver
 
 Rows = slice | Tensor
@@ -30,7 +35,8 @@ class LazyGram:
     """The matrix ``K[i, j] = k(x[i], y[j])``, held as its points. Calling a kernel makes one.
 
     Every operation takes memory linear in n + m, except :meth:`to_dense`, and is differentiable to any order
-    in the points, the vectors and the kernel's parameters.
+    in the points, the vectors and the kernel's parameters. ``K + L``, ``K - L``, ``K * L`` and ``0.5 * K`` are
+    elementwise, and lazy matrices again.
 
     Example:
         >>> K = Gaussian(1.0)(torch.randn(1000, 3))
@@ -40,13 +46,16 @@ class LazyGram:
 
     terms: Terms
     positive_definite: bool = False  # of the kernel; the matrix is so if it is also symmetric
+    reducer: Reducer = LOCAL  # which may share the work among ranks
+    centring: Centring | None = None
 
     __array_ufunc__ = None  # so that NumPy leaves `array @ K` to __rmatmul__
 
     @property
-    def shape(self) -> torch.Size:
+    def shape(self) -> tuple[int, int]:
         first = self.terms[0].factors[0]
-        return torch.Size((first.x.shape[0], first.y.shape[0]))
+        sizes: Any = first.x.shape[-2], first.y.shape[-2]
+        return torch.Size(sizes) if isinstance(first.x, Tensor) else sizes  # type: ignore[return-value]
 
     @property
     def dtype(self) -> torch.dtype:
@@ -61,20 +70,24 @@ class LazyGram:
     @property
     def is_symmetric(self) -> bool:
         """Whether rows and columns are the very same points, as in ``k(x)``."""
-        return all(term.is_symmetric() for term in to_slots(self.terms)[0])
+        return all(term.is_symmetric() for term in self.terms)
 
     @property
     def T(self) -> "LazyGram":
-        return LazyGram(tuple([term.transposed() for term in self.terms]), self.positive_definite)
+        return self._with(tuple([term.transposed() for term in self.terms]), self.positive_definite)
 
     def __repr__(self) -> str:
         return f"LazyGram(shape={tuple(self.shape)}, dtype={self.dtype}, device={self.device})"
 
+    # Reductions.
+
     def __matmul__(self, vectors: ArrayLike) -> Tensor:
         """``K @ v`` for v of shape (m,) or (m, c)."""
+        if not self._holds_tensors():
+            return self.reducer.product(self.terms, self._as_columns(vectors, 1))
         vectors = as_tensor(vectors)
-        result = product(self.terms, self._as_columns(vectors, 1))
-        return result[:, 0] if vectors.ndim == 1 else result
+        result = self.reducer.product(self.terms, self._as_columns(vectors, 1))
+        return result[..., 0] if vectors.ndim == 1 else result
 
     def __rmatmul__(self, vectors: ArrayLike) -> Tensor:
         return (self.T @ as_tensor(vectors).transpose(0, -1)).transpose(0, -1)
@@ -84,41 +97,62 @@ class LazyGram:
 
         ``right`` defaults to ``left``; a symmetric matrix is then swept over one triangle only.
         """
-        rows = self._as_columns(as_tensor(left), 0)
-        same = right is None and self.shape[0] == self.shape[1]
-        columns = rows if same else self._as_columns(as_tensor(left if right is None else right), 1)
-        if rows.shape[1] != columns.shape[1]:
-            raise ValueError(f"left and right differ in columns: {tuple(rows.shape)} and {tuple(columns.shape)}.")
-        return form(weighted(self.terms, rows, columns))
+        return self.weighted(left, right).sum()
 
     def solve(self, b: ArrayLike, shift: Tensor | float = 0.0, solver: Solver | None = None) -> Tensor:
         """``(K + shift I)^-1 b`` for b of shape (n,) or (n, c); see :class:`torchkme.solvers.Inverse`.
 
         The result is float64 where no float32 vector meets the solver's tolerance.
         """
-        return Inverse(self, shift, solver)(b)
+        return Inverse(self, shift, solver)(b)  # type: ignore[arg-type]
 
-    def sum(self, dim: int | None = None) -> Tensor:
+    def sum(self, dim: int | None = None, keepdim: bool = False) -> Tensor:
         """The sum of all entries, or the sums along ``dim``."""
         if dim is None:
-            return form(self.terms)
+            return self.total().value()
         if dim not in (-2, -1, 0, 1):
             raise ValueError(f"dim must be 0 or 1, got {dim}.")
-        return (self if dim % 2 else self.T) @ torch.ones(self.shape[dim], dtype=self.dtype, device=self.device)
+        sums = self.reducer.row_sums(self.terms if dim % 2 else self.T.terms)
+        if not keepdim:
+            return sums[:, 0]
+        return sums if dim % 2 else sums.T
 
-    def mean(self, dim: int | None = None) -> Tensor:
+    def mean(self, dim: int | None = None, keepdim: bool = False) -> Tensor:
         """The mean of all entries, or the means along ``dim``."""
-        return self.sum(dim) / (self.shape[0] * self.shape[1] if dim is None else self.shape[dim])
+        return self.average().value() if dim is None else self.sum(dim, keepdim) / self.shape[dim]
+
+    def margins(self) -> tuple[Tensor, Tensor]:
+        """``K.sum(1)`` and ``K.sum(0)`` from one sweep, without derivatives."""
+        rows, columns = [torch.ones(size, 1, dtype=self.dtype, device=self.device) for size in self.shape]
+        along_rows, along_columns = margins(self.terms, (rows, columns))
+        return along_rows[:, 0], along_columns[:, 0]
+
+    def total(self) -> Total:
+        """The sum of all entries as a :class:`Total`, which can be taken together with those of other matrices."""
+        return Total(self.terms, self.reducer, self._stationary(None, None, False))
+
+    def average(self, p: ArrayLike | None = None, q: ArrayLike | None = None, *, distinct: bool = False) -> Total:
+        """The mean entry as a :class:`Total`, with row i drawn with probability ``p[i]`` and column j with ``q[j]``.
+
+        Absent probabilities are uniform. With ``distinct``, it is the mean given that i != j.
+        """
+        terms = algebra.restricted(self.terms, "distinct") if distinct else self.terms
+        stationary = self._stationary(p, q, distinct)
+        if p is None and q is None:
+            return Total(tuple([term._replace(mean=int(distinct)) for term in terms]), self.reducer, stationary)
+        rows = self._probabilities(p, 0)
+        columns = rows if q is p else self._probabilities(q, 1)
+        terms = algebra.weighted(terms, rows, columns)
+        if distinct:
+            terms = algebra.scaled(terms, 1 / (1 - (rows * columns).sum()))
+        return Total(terms, self.reducer, stationary)
 
     def diagonal(self) -> Tensor:
         """``k(x[i], y[i])``, in linear time."""
-        return dense(self.diagonal_terms())[:, 0]
-
-    def diagonal_terms(self) -> Terms:
-        """The diagonal as terms of shape (n, 1), which a form can take along with others."""
-        count = min(self.shape[0], self.shape[1])
-        if all(factor.argument != "formula" for term in self.terms for factor in term.factors):
-            return on_diagonal(self.terms if self.shape[0] == self.shape[1] else self._map(lambda rows: rows[:count]))
+        count = min(self.shape)
+        if not algebra.has_formula(self.terms):
+            square = self.terms if self.shape[0] == self.shape[1] else self._map(lambda rows: rows[:count])
+            return dense(algebra.on_diagonal(square))[:, 0]
 
         def each(shared: Operand) -> Operand:
             return None if shared is None else shared.expand(count, *shared.shape)
@@ -132,13 +166,26 @@ class LazyGram:
             )
             for term in self._map(lambda rows: rows[:count, None])
         ]
-        entries = dense(terms, backend="torch")[:, 0]
-        return (Term((Factor("dot", IDENTITY, entries, entries.new_ones(1, 1)),)),)
+        return dense(tuple(terms), backend="torch")[:, 0, 0]
+
+    def trace(self) -> Tensor:
+        """The sum of the diagonal of a square matrix, in linear time."""
+        if algebra.has_formula(self.terms):
+            return self.diagonal().sum()
+        return self.reducer.form(algebra.on_diagonal(self.terms))
 
     def to_dense(self) -> Tensor:
         """The explicit (n, m) matrix. Refuses one of more than 8 GiB."""
         check_fits("A Gram matrix", self.shape, self.dtype, "Use K @ v, K.sum() or K.solve(), or slice K first.")
         return dense(self.terms)
+
+    def is_constant(self) -> Tensor:
+        """Whether all rows have the same point, as a boolean tensor. Centring then leaves nothing but rounding."""
+        points = [factor.x.detach() for term in self.terms for factor in term.factors]
+        constant: Tensor = reduce(and_, [rows.eq(rows[:1]).all() for rows in points])
+        return constant
+
+    # Other lazy matrices.
 
     def __getitem__(self, index: Rows | tuple[Rows, Rows]) -> "LazyGram":
         """``K[rows]`` or ``K[rows, columns]``: the submatrix, by slices, index vectors or masks."""
@@ -147,35 +194,97 @@ class LazyGram:
             raise ValueError(f"A LazyGram takes slices and index vectors, got {index!r}. Use K[i : i + 1].")
         if any(term.pairs != "all" for term in self.terms):
             raise ValueError("Slice a LazyGram before taking its triu() or off_diagonal() part.")
-        take_rows = _once_each(lambda tensor: tensor[rows])
+        take_rows = algebra.once_each(lambda tensor: tensor[rows])
         same = rows is columns or (isinstance(rows, slice) and isinstance(columns, slice) and rows == columns)
-        take_columns = take_rows if same else _once_each(lambda tensor: tensor[columns])
-        return LazyGram(self._map(take_rows, take_columns), self.positive_definite)
+        take_columns = take_rows if same else algebra.once_each(lambda tensor: tensor[columns])
+        return self._with(self._map(take_rows, take_columns), self.positive_definite)
 
     def off_diagonal(self) -> "LazyGram":
         """The matrix with zeros on its diagonal."""
-        return LazyGram(restricted(self.terms, "distinct"))
+        return self._restricted("distinct")
 
     def triu(self) -> "LazyGram":
         """The part strictly above the diagonal. Its products cost half of the whole matrix's."""
-        return LazyGram(restricted(self.terms, "upper"))
+        return self._restricted("upper")
+
+    def weighted(self, left: ArrayLike, right: ArrayLike | None = None) -> "LazyGram":
+        """Each entry times ``left[i] . right[j]``. ``right`` defaults to ``left``."""
+        rows = self._as_columns(left, 0)
+        same = right is None and self.shape[0] == self.shape[1]
+        columns = rows if same else self._as_columns(left if right is None else right, 1)
+        if self._holds_tensors() and rows.shape[-1] != columns.shape[-1]:
+            raise ValueError(f"left and right differ in columns: {tuple(rows.shape)} and {tuple(columns.shape)}.")
+        return self._with(algebra.weighted(self.terms, rows, columns), self.positive_definite and same)
+
+    def centered(self, weights: ArrayLike | None = None, *, distinct: bool = False) -> "LazyGram":
+        """The matrix less its row and column means, ``H K H``. It takes one sweep for the means.
+
+        For a product of kernels the result is float64, in which its parts can cancel.
+
+        Args:
+            weights: The means are under these probabilities, one for each row of a square matrix.
+            distinct: Leaves the diagonal out of the means and of the result, as unbiased estimators need.
+        """
+        if weights is not None and distinct:
+            raise ValueError("centered takes weights or distinct=True, not both.")
+        if self._holds_tensors() and distinct and not self.shape[0] == self.shape[1] > 2:
+            raise ValueError(f"distinct=True needs a square matrix with 3 rows or more, got {self}.")
+        if weights is not None:
+            self._as_columns(weights, 1)  # they serve both sides
+        terms, offsets = centred(
+            self.terms, None if weights is None else self._as_columns(weights, 0), distinct, self.reducer
+        )
+        centring = Centring(weights, distinct, offsets)
+        return LazyGram(terms, self.positive_definite and not distinct, self.reducer, centring)
+
+    def less_offsets(self, rows: Tensor, columns: Tensor) -> "LazyGram":
+        """``K[i, j] - rows[i] - columns[j]``, for (n, 1) and (m, 1) offsets: a block of a larger centred matrix."""
+        matrix = self.centrable()
+        cast = algebra.once_each(lambda offsets: offsets.to(matrix.dtype))
+        if len(matrix.terms) == 1 and matrix.terms[0].gain is None and matrix.terms[0].coefficient == 1:
+            return self._with(less_offsets(matrix.terms[0], cast(rows), cast(columns)))
+        return self._with((*matrix.terms, Term((algebra.offset_factor(cast(rows), cast(columns)),))))
+
+    def centrable(self) -> "LazyGram":
+        """The matrix in a dtype that survives centring: as it is for one function of the distance, else float64."""
+        (first, *others), gain = self.terms[0].factors, self.terms[0].gain
+        is_radial = len(self.terms) == 1 and not others and gain is None and first.argument == "distance"
+        return self if is_radial else self.widened()
+
+    def in_own_units(self) -> tuple["LazyGram", Tensor | float]:
+        """The matrix over a constant that keeps its squares within float32's range, and that constant."""
+        terms, unit = algebra.in_own_units(self.terms)
+        return self._with(terms, self.positive_definite), unit
 
     def __add__(self, other: "LazyGram") -> "LazyGram":
         if not isinstance(other, LazyGram):
             return NotImplemented
-        return LazyGram(self.terms + other.terms, self._check_alike(other))
+        return self._joined(other, self.terms + other.terms)
+
+    def __sub__(self, other: "LazyGram") -> "LazyGram":
+        return self + other.__neg__() if isinstance(other, LazyGram) else NotImplemented
+
+    def __neg__(self) -> "LazyGram":
+        return self._with(algebra.repeated(self.terms, -1))
 
     def __mul__(self, other: "LazyGram | Tensor | float") -> "LazyGram":
         """The elementwise product with another lazy matrix, or a multiple."""
         if isinstance(other, LazyGram):
-            return LazyGram(multiplied(self.terms, other.terms), self._check_alike(other))
+            both = None if self.centring is None or other.centring is None else self.centring.times(other.centring)
+            return self._joined(other, algebra.multiplied(self.terms, other.terms), both)
+        return self.scaled(other)
+
+    __rmul__ = __mul__
+
+    def scaled(self, other: Tensor | float) -> "LazyGram":
+        """``K * other`` for a scalar, as a call that ``torch.compile`` can follow."""
+        if not self._holds_tensors():
+            return self._with(algebra.scaled(self.terms, self.terms[0].factors[0].x.new_ones(1, 1).sum() * other))
         gain = other if isinstance(other, Tensor) else torch.ones((), dtype=torch.float64) * other
         if gain.ndim:
             raise ValueError(f"A LazyGram multiplies by a scalar or a LazyGram, got shape {tuple(gain.shape)}.")
         positive = self.positive_definite and (isinstance(other, Tensor) or other >= 0)
-        return LazyGram(scaled(self.terms, on_device(as_floating(gain), self.device)), positive)
-
-    __rmul__ = __mul__
+        return self._with(algebra.scaled(self.terms, on_device(as_floating(gain), self.device)), positive)
 
     def operands(self) -> list[Tensor]:
         """The tensors that the matrix is made of, each once."""
@@ -183,14 +292,26 @@ class LazyGram:
 
     def with_operands(self, operands: Sequence[Tensor]) -> "LazyGram":
         """The same formula on other tensors, in the order of :meth:`operands`."""
-        return LazyGram(to_tensors(to_slots(self.terms)[0], operands), self.positive_definite)
+        return self._with(to_tensors(to_slots(self.terms)[0], operands), self.positive_definite)
 
     def widened(self) -> "LazyGram":
         """The same matrix, evaluated in float64 on every device that has it."""
-        return LazyGram(widened(self.terms), self.positive_definite)
+        return self._with(algebra.mapped(self.terms, to_widest), self.positive_definite)
 
     def detach(self) -> "LazyGram":
-        return self.with_operands([operand.detach() for operand in self.operands()])
+        return self._with(algebra.mapped(self.terms, lambda operand: operand.detach()), self.positive_definite)
+
+    def _with(self, terms: Terms, positive_definite: bool = False) -> "LazyGram":
+        return LazyGram(terms, positive_definite, self.reducer)
+
+    def _joined(self, other: "LazyGram", terms: Terms, centring: Centring | None = None) -> "LazyGram":
+        if self._holds_tensors() and (self.shape, self.device) != (other.shape, other.device):
+            raise ValueError(f"Lazy matrices must match in shape and device, got {self} and {other}.")
+        reducer = other.reducer if self.reducer is LOCAL else self.reducer
+        return LazyGram(terms, self.positive_definite and other.positive_definite, reducer, centring)
+
+    def _restricted(self, pairs: Pairs) -> "LazyGram":
+        return self._with(algebra.restricted(self.terms, pairs))
 
     def _map(self, rows: Callable[[Tensor], Tensor], columns: Callable[[Tensor], Tensor] | None = None) -> Terms:
         return tuple(
@@ -200,33 +321,42 @@ class LazyGram:
             ]
         )
 
-    def _as_columns(self, vectors: Tensor, dim: int) -> Tensor:
-        if vectors.ndim not in (1, 2) or vectors.shape[0] != self.shape[dim] or vectors.is_complex():
+    def _holds_tensors(self) -> bool:
+        """False while a formula is recorded, when there are no sizes to check."""
+        return isinstance(self.terms[0].factors[0].x, Tensor)
+
+    def _stationary(self, p: ArrayLike | None, q: ArrayLike | None, distinct: bool) -> tuple[Tensor, ...]:
+        """The offsets in which a total under these weights is stationary."""
+        centring = self.centring
+        if centring is None or centring.matrices != 2 or p is not centring.weights or q is not centring.weights:
+            return ()
+        return centring.offsets if centring.distinct or not distinct else ()
+
+    def _probabilities(self, given: ArrayLike | None, dim: int) -> Tensor:
+        if given is not None:
+            return self._as_columns(given, dim)
+        one = self.terms[0].factors[0].x.new_ones(self.shape[dim], 1)
+        uniform: Tensor = one.to(self.dtype) / self.shape[dim]
+        return uniform
+
+    def _as_columns(self, given: Any, dim: int) -> Tensor:
+        if not self._holds_tensors():
+            return given
+        vectors, points, size = as_tensor(given), self.terms[0].factors[0].x, self.shape[dim]
+        columns = vectors[:, None] if vectors.ndim == 1 else vectors
+        if columns.shape[:-1] != (*points.shape[:-2], size) or vectors.is_complex():
             raise ValueError(
-                f"A matrix of shape {tuple(self.shape)} takes real vectors of shape ({self.shape[dim]},) or "
-                f"({self.shape[dim]}, c), got {vectors.dtype} of shape {tuple(vectors.shape)}."
+                f"A matrix of shape {tuple(self.shape)} takes real vectors of shape ({size},) or ({size}, c), "
+                f"got {vectors.dtype} of shape {tuple(vectors.shape)}."
             )
-        check_same_device(vectors, self.terms[0].factors[0].x, ("the vector", "the matrix"))
-        if not vectors.is_floating_point():
-            vectors = vectors.to(self.dtype)
-        return vectors[:, None] if vectors.ndim == 1 else vectors
-
-    def _check_alike(self, other: "LazyGram") -> bool:
-        """Returns whether both are positive definite."""
-        if (self.shape, self.device) != (other.shape, other.device):
-            raise ValueError(f"Lazy matrices must match in shape and device, got {self} and {other}.")
-        return self.positive_definite and other.positive_definite
+        check_same_device(vectors, points, ("the vector", "the matrix"))
+        return columns if columns.is_floating_point() else columns.to(self.dtype)
 
 
-def _once_each(change: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-    """``change``, giving one result for one tensor, so that symmetric matrices stay recognisably so."""
-    done: list[tuple[Tensor, Tensor]] = []
+def for_differences(*grams: LazyGram, weights: Tensor | None = None) -> list[LazyGram]:
+    """Blocks of one kernel that give any difference of distributions the same norm, and cancel less in it.
 
-    def lookup(tensor: Tensor) -> Tensor:
-        for known, result in done:
-            if known is tensor:
-                return result
-        done.append((tensor, change(tensor)))
-        return done[-1][1]
-
-    return lookup
+    They differ from the given ones by offsets of rows and columns. ``weights`` are the first block's probabilities.
+    """
+    moved = about_origin([gram.terms for gram in grams], weights)
+    return [gram._with(terms) for gram, terms in zip(grams, moved, strict=True)]

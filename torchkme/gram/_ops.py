@@ -8,7 +8,6 @@ from torch import Tensor
 from torchkme._autograd import Operator
 from torchkme._backends import backend_for
 from torchkme._backends.terms import plan_of
-from torchkme.gram._centring import centring_offsets, with_offsets
 
 library = torch.library.Library("torchkme", "DEF")
 
@@ -28,11 +27,16 @@ def _all_batch_axes(batch: torch.Size, tensor: Tensor) -> Tensor:
     return tensor if len(batch) < 2 else tensor.unflatten(0, batch)
 
 
-def _product(spec: str, backend: str, vectors: Tensor, operands: Sequence[Tensor]) -> Tensor:
+def run_product(spec: str, backend: str, vectors: Tensor, operands: Sequence[Tensor]) -> Tensor:
     plan, batch = plan_of(spec), vectors.shape[:-2]
     vectors, *flat = _one_batch_axis(batch, [vectors, *operands])
     result = backend_for(plan, backend, vectors.device).product(plan, flat, vectors, plan.dtype(flat, vectors))
     return _all_batch_axes(batch, result)
+
+
+def run_row_sums(spec: str, backend: str, dtype: torch.dtype, operands: Sequence[Tensor]) -> Tensor:
+    plan = plan_of(spec)
+    return backend_for(plan, backend, operands[0].device).row_sums(plan, operands, dtype)
 
 
 def _fake_product(spec: str, backend: str, vectors: Tensor, operands: Sequence[Tensor]) -> Tensor:
@@ -47,11 +51,7 @@ def run_form(
     plan = plan_of(spec)
     batch, dtype = plan.batch_shape(operands), plan.dtype(operands)
     flat = _one_batch_axis(batch, operands)
-    engine = backend_for(plan, backend, flat[0].device)
-    if plan.has_centring:
-        plan, parts = with_offsets(plan, len(flat))
-        flat = [*flat, *centring_offsets(engine.row_sums(parts, flat, None, dtype), parts.terms[0].pairs).unbind()]
-    results = engine.form(plan, flat, wanted, dtype)
+    results = backend_for(plan, backend, flat[0].device).form(plan, flat, wanted, dtype)
     # Only rounding makes it negative, so the derivatives stay as they are. A formula may be truly indefinite.
     if nonnegative and not plan.has_formula:
         results[0].clamp_min_(0)
@@ -78,7 +78,7 @@ def _fake_dense(spec: str, backend: str, operands: Sequence[Tensor]) -> Tensor:
 
 
 product_op = define(
-    "product(str spec, str backend, Tensor vectors, Tensor[] operands) -> Tensor", _product, _fake_product
+    "product(str spec, str backend, Tensor vectors, Tensor[] operands) -> Tensor", run_product, _fake_product
 )
 form_op = define(
     "form(str spec, str backend, int[] wanted, bool nonnegative, Tensor[] operands) -> Tensor[]",

@@ -1,74 +1,71 @@
 """The three differentiable reductions, on terms of tensors."""
 
-from collections.abc import Callable, Hashable, Sequence
-from functools import lru_cache
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchkme._autograd import is_plain, is_transformed, tracked
-from torchkme._backends import backend_for, choice
-from torchkme._backends.terms import Term, Terms, as_text, encode, pack, plan_of
+from torchkme._backends import choice
+from torchkme._backends.terms import Terms, as_text, encode, pack
 from torchkme._inputs import working_dtype
 from torchkme.gram import _rules
+from torchkme.gram._algebra import weighted
+from torchkme.gram._ops import run_form
 
 
-def product(terms: Sequence[Term], vectors: Tensor) -> Tensor:
-    """The sum of the terms times an (m, c) matrix."""
-    spec, operands = _pack(terms)
-    return _rules.product(spec, choice.name, vectors, *operands)
+@dataclass(frozen=True, eq=False)  # as LazyGram is, so that torch.compile can pass it to `K @ v`
+class Reducer:
+    """Where the reductions of a matrix run. This one does them at once, in the calling process."""
+
+    def gather(self, **paired: Any) -> Sequence[Any]:
+        """The whole batch of each argument. They have one row per example, or are None."""
+        return tuple(paired.values())
+
+    def product(self, terms: Terms, vectors: Tensor) -> Tensor:
+        """The sum of the terms times an (m, c) matrix."""
+        spec, operands, _ = _pack(terms)
+        return _rules.product(spec, choice.name, vectors, *operands)
+
+    def row_sums(self, terms: Terms, weights: Tensor | None = None) -> Tensor:
+        """The (n, 1) row sums of the sum of the terms, under any (m, 1) weights."""
+        if weights is None:
+            dtype = working_dtype(*[factor.x for term in terms for factor in term.factors])
+            points = terms[0].factors[0].y
+            weights = points.new_ones((points.shape[0], 1), dtype=dtype)
+        return self.product(terms, weights)
+
+    def form(self, terms: Terms, nonnegative: bool = False, stationary: Sequence[Tensor] = ()) -> Tensor:
+        """The sum of all entries of all terms, which may differ in shape. Its gradients come from the same sweep.
+
+        ``nonnegative`` says that only rounding could make the sum negative, and lifts it to 0 if so. It is
+        ignored for terms with a formula, which nothing has shown to be positive. The first derivative in the
+        ``stationary`` operands is known to be 0.
+        """
+        spec, operands, slots = _pack(terms, stationary)
+        return _rules.form(spec, choice.name, nonnegative, slots, *operands)
 
 
-def row_sums(terms: Sequence[Term], weights: Tensor | None = None) -> Tensor:
-    """Those of each term apart, under any (m, 1) weights, as (terms, n, 1). Without derivatives it is one call."""
-    spec, operands = _pack(terms)
-    given = [] if weights is None else [weights]
-    if is_transformed() or tracked(operands + given) or not is_plain(operands + given):
-        return torch.stack([product([term], weights_or_ones(term, weights)) for term in terms])
-    plan = plan_of(spec)
-    backend = backend_for(plan, choice.name, operands[0].device)
-    return backend.row_sums(plan, operands, weights, plan.dtype(operands, *given))
+LOCAL = Reducer()
 
 
-def weights_or_ones(term: Term, weights: Tensor | None) -> Tensor:
-    points = term.factors[0].y
-    return points.new_ones((points.shape[0], 1), dtype=working_dtype(points)) if weights is None else weights
-
-
-def form(terms: Sequence[Term], nonnegative: bool = False) -> Tensor:
-    """The sum of all entries of all terms, which may differ in shape. Its gradients come from the same sweep.
-
-    ``nonnegative`` says that only rounding could make the sum negative, and lifts it to 0 if so. It is
-    ignored for terms with a formula, which nothing has shown to be positive.
-    """
-    spec, operands = _pack(terms)
-    return _rules.form(spec, choice.name, nonnegative, *operands)
-
-
-def rewritten_form(
-    rewrite: Callable[[Terms, Any], Terms], setting: Hashable, terms: Terms, nonnegative: bool
-) -> Tensor:
-    """``form(rewrite(terms, setting))`` outside ``torch.compile``. The rewrite runs once, on slots, and is cached."""
-    rows, operands = pack(terms)
-    return _rules.form(_rewritten(rewrite, setting, rows), choice.name, nonnegative, *operands)
-
-
-@lru_cache(maxsize=1024)
-def _rewritten(rewrite: Callable[[Terms, Any], Terms], setting: Hashable, rows: tuple[Any, ...]) -> str:
-    return encode(rewrite(plan_of(encode(rows)).terms, setting))
-
-
-def dense(terms: Sequence[Term], backend: str | None = None) -> Tensor:
+def dense(terms: Terms, backend: str | None = None) -> Tensor:
     """The sum of the terms as an explicit matrix."""
-    spec, operands = _pack(terms)
+    spec, operands, _ = _pack(terms)
     return _rules.dense(spec, backend or choice.name, *operands)
 
 
-def _pack(terms: Sequence[Term]) -> tuple[str, list[Tensor]]:
-    rows, operands = pack(terms)
+def margins(terms: Terms, ones: tuple[Tensor, Tensor]) -> list[Tensor]:
+    """The row and column sums from one sweep, without derivatives: the gradients of ``u' K v`` at these ones."""
+    spec, operands, slots = _pack(weighted(terms, *ones), ones)
+    return run_form(spec, choice.name, slots, False, operands)[1:]
+
+
+def _pack(terms: Terms, others: Sequence[Tensor] = ()) -> tuple[str, list[Tensor], tuple[int, ...]]:
+    rows, operands, slots = pack(terms, others)
     if not torch.compiler.is_compiling():
-        return encode(rows), operands
+        return encode(rows), operands, slots
     from torchkme.gram import _traceable  # noqa: F401
 
-    return as_text(rows), operands
+    return as_text(rows), operands, slots

@@ -6,7 +6,8 @@ With P the sum of the terms and dP its derivative along the tangents t:
     dense    P        reverse: the gradients of the form of P * G          forward: dP
     form     S, dS    reverse: g dS + (Hessian) G                          forward: dS . t, (Hessian) t
 
-and (Hessian) t is the gradient of the form of dP.
+and (Hessian) t is the gradient of the form of dP. In a form's *stationary* operands dS is known to be 0, and is
+left out; the Hessian still follows them.
 """
 
 from collections.abc import Mapping, Sequence
@@ -20,8 +21,7 @@ from torch import Tensor
 from torchkme._autograd import Function, batch_first, by_problem, is_plain, is_transformed, saved_primals, tracked
 from torchkme._backends.profiles import IDENTITY
 from torchkme._backends.terms import Factor, Term, encode, plan_of
-from torchkme.gram._centring import centring_offsets, with_offsets
-from torchkme.gram._first_order import KnownGradients
+from torchkme.gram._known_gradients import KnownGradients
 from torchkme.gram._ops import dense_op, form_op, library, product_op, run_form
 from torchkme.gram._tangents import differentiate
 
@@ -36,15 +36,14 @@ def dense(spec: str, backend: str, *operands: Tensor) -> Tensor:
     return result
 
 
-def form(spec: str, backend: str, nonnegative: bool, *operands: Tensor) -> Tensor:
+def form(spec: str, backend: str, nonnegative: bool, stationary: Sequence[int], *operands: Tensor) -> Tensor:
     """The gradients that autograd will ask for are computed now, in the same sweep."""
-    wanted = _Slots(tracked(operands))
+    wanted = _without(tracked(operands), stationary)
     if not wanted or is_transformed() or not is_plain(operands):
-        value: Tensor = _Form.on(operands, spec, backend, wanted, nonnegative)[0]
+        value: Tensor = _Form.on(operands, spec, backend, wanted, nonnegative, _Slots(stationary))[0]
         return value
-    lift = partial(_differentiable, spec, backend, wanted)
     compute = partial(run_form, spec, backend, wanted, nonnegative, operands)
-    value = KnownGradients.call_plain((compute, wanted, lift), *operands)
+    value = KnownGradients.call_plain((compute, wanted, partial(_differentiable, spec, backend, wanted)), *operands)
     return value
 
 
@@ -52,10 +51,14 @@ class _Slots(tuple[int, ...]):
     """A tuple that torch.func does not take for a container of tensors."""
 
 
+def _without(slots: Sequence[int], others: Sequence[int]) -> _Slots:
+    return _Slots([slot for slot in slots if slot not in others] if others else slots)
+
+
 def _differentiable(
     spec: str, backend: str, wanted: _Slots, operands: Sequence[Tensor], known: Sequence[Tensor]
 ) -> Any:
-    return _KnownForm.call(spec, backend, wanted, known, *operands)[1:]
+    return _KnownForm.call(spec, backend, wanted, known, _Slots(), *operands)[1:]
 
 
 def _by_slot(values: Sequence[Any]) -> dict[int, Any]:
@@ -68,24 +71,14 @@ def _gradients(
 ) -> dict[int, Tensor]:
     if not terms or not wanted:
         return {slot: torch.zeros_like(operands[slot]) for slot in wanted}
-    _, *gradients = _Form.on(operands, encode(terms), backend, _Slots(wanted), False)
+    _, *gradients = _Form.on(operands, encode(terms), backend, _Slots(wanted), False, _Slots())
     return dict(zip(wanted, gradients, strict=True))
 
 
 def _hessian_product(
     spec: str, backend: str, wanted: Sequence[int], operands: Sequence[Tensor], tangents: Mapping[int, Tensor]
 ) -> dict[int, Tensor]:
-    plan = plan_of(spec)
-    points = operands[plan.terms[0].factors[0].y]
-    ones = points.new_ones((*points.shape[:-1], 1), dtype=plan.dtype(operands))
-    explicit, parts = with_offsets(plan, len(operands))
-    extended, moving = list(operands), dict(tangents)
-    for part in parts.terms:
-        derivative, needed = differentiate([part], operands, tangents)
-        if derivative:
-            moving[len(extended)] = centring_offsets(product(encode(derivative), backend, ones, *needed), part.pairs)
-        extended.append(centring_offsets(product(encode([part]), backend, ones, *operands), part.pairs))
-    derivative, needed = differentiate(explicit.terms, extended, moving)
+    derivative, needed = differentiate(plan_of(spec).terms, operands, tangents)
     return _gradients(derivative, backend, wanted, needed)
 
 
@@ -165,50 +158,61 @@ class _Form(Function):
     """Returns the value and the wanted gradients. As outputs, the gradients stay differentiable."""
 
     @staticmethod
-    def forward(spec: str, backend: str, wanted: _Slots, nonnegative: bool, *operands: Tensor) -> tuple[Tensor, ...]:
+    def forward(
+        spec: str, backend: str, wanted: _Slots, nonnegative: bool, stationary: _Slots, *operands: Tensor
+    ) -> tuple[Tensor, ...]:
         return tuple(form_op.run(operands, spec, backend, wanted, nonnegative, operands))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-        ctx.spec, ctx.backend, ctx.wanted, _, *operands = inputs
+        ctx.spec, ctx.backend, ctx.wanted, _, ctx.stationary, *operands = inputs
         ctx.count = len(operands)
         Function.save(ctx, [*operands, *output[1:]])
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor | None, *second: Tensor | None) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors
-        operands, needed = saved[: ctx.count], tuple(compress(range(ctx.count), ctx.needs_input_grad[4:]))
+        operands, needed = saved[: ctx.count], tuple(compress(range(ctx.count), ctx.needs_input_grad[5:]))
         results: list[Any] = [None] * ctx.count
         if upstream is not None:
-            gradients = saved[ctx.count :]
-            if needed != ctx.wanted:
-                gradients = _gradients(plan_of(ctx.spec).terms, ctx.backend, needed, operands).values()
-            for slot, gradient in zip(needed, gradients, strict=True):
+            gradients, sloped = saved[ctx.count :], _without(needed, ctx.stationary)
+            if sloped != ctx.wanted:
+                gradients = _gradients(plan_of(ctx.spec).terms, ctx.backend, sloped, operands).values()
+            for slot, gradient in zip(sloped, gradients, strict=True):
                 results[slot] = by_problem(gradient, upstream)
         if any(tangent is not None for tangent in second):
             tangents = {ctx.wanted[index]: tangent for index, tangent in _by_slot(second).items()}
             for slot, part in _hessian_product(ctx.spec, ctx.backend, needed, operands, tangents).items():
                 results[slot] = part if results[slot] is None else part + results[slot]
-        return None, None, None, None, *results
+        return None, None, None, None, None, *results
 
     @staticmethod
     def jvp(ctx: Any, *all_tangents: Any) -> tuple[Tensor, ...]:
         with saved_primals(ctx) as saved:
-            plan, operands, tangents = plan_of(ctx.spec), saved[: ctx.count], _by_slot(all_tangents[4:])
+            plan, operands, tangents = plan_of(ctx.spec), saved[: ctx.count], _by_slot(all_tangents[5:])
             batch, dtype = plan.batch_shape(operands), plan.dtype(operands)
-            gradients = _gradients(plan.terms, ctx.backend, list(tangents), operands)
-            parts = [(gradients[slot] * tangents[slot]).reshape(*batch, -1).sum(-1) for slot in tangents]
+            gradients = _gradients(plan.terms, ctx.backend, _without(list(tangents), ctx.stationary), operands)
+            parts = [(gradients[slot] * tangents[slot]).reshape(*batch, -1).sum(-1) for slot in gradients]
             moved = _hessian_product(ctx.spec, ctx.backend, ctx.wanted, operands, tangents)
-            return sum(parts[1:], parts[0]).to(dtype), *[moved[slot].to(dtype) for slot in ctx.wanted]
+            return sum(parts, operands[0].new_zeros(batch, dtype=dtype)).to(dtype), *[
+                moved[slot].to(dtype) for slot in ctx.wanted
+            ]
 
     @staticmethod
     def vmap(
-        info: Any, axes: Any, spec: str, backend: str, wanted: _Slots, nonnegative: bool, *operands: Tensor
+        info: Any,
+        axes: Any,
+        spec: str,
+        backend: str,
+        wanted: _Slots,
+        nonnegative: bool,
+        stationary: _Slots,
+        *operands: Tensor,
     ) -> tuple[tuple[Tensor, ...], int]:
-        batched = batch_first(info, axes[4:], operands)
+        batched = batch_first(info, axes[5:], operands)
         # A batched tensor hides that it requires grad, which shows only now.
-        more = _Slots(sorted({*wanted, *tracked(batched)}))
-        value, *gradients = _Form.call(spec, backend, more, nonnegative, *batched)
+        more = _without(sorted({*wanted, *tracked(batched)}), stationary)
+        value, *gradients = _Form.call(spec, backend, more, nonnegative, stationary, *batched)
         return (value, *[gradients[more.index(slot)] for slot in wanted]), 0
 
 
@@ -216,7 +220,9 @@ class _KnownForm(_Form):
     """Makes gradients that are already known differentiable, without another sweep. Its value is a placeholder."""
 
     @staticmethod
-    def forward(spec: str, backend: str, wanted: _Slots, gradients: Any, *operands: Tensor) -> tuple[Tensor, ...]:
+    def forward(
+        spec: str, backend: str, wanted: _Slots, gradients: Any, stationary: _Slots, *operands: Tensor
+    ) -> tuple[Tensor, ...]:
         value = gradients[0].new_zeros(plan_of(spec).batch_shape(operands))
         return value, *[gradient.detach() for gradient in gradients]
 
@@ -224,4 +230,6 @@ class _KnownForm(_Form):
 # Exported graphs call the operators directly, and get the same rules.
 library.impl("product", lambda *args: product(*args[:-1], *args[-1]), "Autograd")
 library.impl("dense", lambda *args: dense(*args[:-1], *args[-1]), "Autograd")
-library.impl("form", lambda *args: list(_Form.call(*args[:2], _Slots(args[2]), args[3], *args[4])), "Autograd")
+library.impl(
+    "form", lambda *args: list(_Form.call(*args[:2], _Slots(args[2]), args[3], _Slots(), *args[4])), "Autograd"
+)

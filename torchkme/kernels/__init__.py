@@ -7,6 +7,7 @@ from torchkme.kernels._formula import Formula
 from torchkme.kernels._joint import TensorProduct
 from torchkme.kernels._radial import Gaussian, InverseMultiquadric, Laplace, Matern, RationalQuadratic
 from torchkme.kernels._scale_free import Delta, Energy, Linear, Polynomial
+from torchkme.kernels._stein import stein_gram
 
 __all__ = [
     "Deep",
@@ -26,4 +27,5 @@ __all__ = [
     "RationalQuadratic",
     "Sum",
     "TensorProduct",
+    "stein_gram",
 ]

@@ -4,7 +4,8 @@ from typing import TypeVar
 
 from torch import Tensor, nn
 
-from torchkme.kernels._base import Kernel, copied
+from torchkme.kernels._bandwidth import RadialKernel
+from torchkme.kernels._base import Kernel, Pool, copied, with_medians
 from torchkme.kernels._radial import Gaussian
 
 _Module = TypeVar("_Module", bound=nn.Module)
@@ -37,9 +38,18 @@ def solvable(kernel: Kernel | None, name: str = "kernel") -> Kernel:
     return kernel
 
 
-def resolved(kernel: Kernel, *samples: Tensor) -> Kernel:
-    """``kernel.resolve(*samples)``, without a copy where there is no median."""
-    return kernel if kernel.is_resolved else kernel.resolve(*samples)
+def resolved(kernel: Kernel, *samples: Tensor, present: Tensor | None = None) -> Kernel:
+    """``kernel.resolve(*samples)`` for one call, so the medians keep their gradients. Without any, no copy."""
+    return kernel if kernel.is_resolved else with_medians(kernel, samples, Pool(present))
+
+
+def with_constant_medians(kernel: Kernel) -> Kernel:
+    """Undoes the link from a :func:`resolved` kernel to the samples that gave its medians."""
+    medians = [part.base_bandwidth for part in kernel.modules() if isinstance(part, RadialKernel) and part.rule]
+    moving = {id(median) for median in medians if median is not None and median.requires_grad}
+    if not moving:
+        return kernel
+    return copied(kernel, lambda buffer: buffer.detach() if id(buffer) in moving else buffer, kernel.parameters())
 
 
 def frozen(module: _Module) -> _Module:

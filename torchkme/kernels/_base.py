@@ -3,8 +3,8 @@
 import copy
 import math
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
-from typing import TypeAlias, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 import torch
@@ -12,12 +12,27 @@ from torch import Tensor, nn
 
 from torchkme._autograd import under_torch_func
 from torchkme._inputs import ArrayLike, as_comparable, as_floating, as_sample, as_tensor, on_device
-from torchkme.gram import LazyGram, Terms, multiplied, scaled
+from torchkme.gram import LOCAL, LazyGram, Reducer, Terms, multiplied, scaled
+
+if TYPE_CHECKING:
+    from torchkme.kernels._bandwidth import RadialKernel
 
 Blocks: TypeAlias = Callable[[int, int], Terms]
+# The samples that a whole kernel is given -> the points that one of its parts sees
+View: TypeAlias = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 _TABLES = (OrderedDict, dict, set)
 _Module = TypeVar("_Module", bound=nn.Module)
 _Self = TypeVar("_Self", bound="Kernel")
+
+
+class Pool(NamedTuple):
+    """What a median must know of its samples, besides their values."""
+
+    present: Tensor | None = None  # for each pooled row, whether it has weight
+    anchored: bool = False  # the median is a constant of the step
+
+
+WHOLE = Pool()
 
 
 class Kernel(nn.Module):
@@ -40,7 +55,13 @@ class Kernel(nn.Module):
 
         The samples are (n, d) tensors of one dtype and device. A median is taken on all of them, pooled.
         """
-        raise NotImplementedError
+        return self.pooled_blocks(samples, WHOLE)
+
+    def pooled_blocks(self, samples: Sequence[Tensor], pool: Pool) -> Blocks:
+        """:meth:`blocks` for a pool with absent rows or an anchor. A kernel with a median defines this instead."""
+        if type(self).blocks is Kernel.blocks:
+            raise NotImplementedError(f"{type(self).__name__} must define blocks.")
+        return self.blocks(*samples)
 
     @property
     def is_resolved(self) -> bool:
@@ -58,28 +79,43 @@ class Kernel(nn.Module):
     def forward(self, x: ArrayLike, y: ArrayLike | None = None) -> LazyGram:
         """``k(x, y)`` of shape (n, m), or the symmetric ``k(x)``, which takes a median on x."""
         if y is None or (y is x and self.is_resolved):
-            return LazyGram(self.blocks(as_sample(x, "x"))(0, 0), self.is_positive_definite)
+            return self.gram(as_sample(x, "x"))
         if not self.is_resolved:
             raise ValueError(
                 "k(x, y) needs a fixed bandwidth, or each block of a matrix would get its own median. "
                 "Use k.resolve(x, y)(x, y), or give the kernel a number."
             )
-        return LazyGram(self.blocks(*as_comparable(x, y))(0, 1), self.is_positive_definite)
+        return LazyGram(self.blocks(*as_comparable(x, y))(0, 1), self.is_positive_definite, LOCAL)
+
+    def gram(self, x: Tensor, present: Tensor | None = None, reducer: Reducer | None = None) -> LazyGram:
+        """``k(x)`` for an (n, d) tensor. For the other arguments, see :meth:`grams`."""
+        block = blocks_of(self, [x], WHOLE if present is None else Pool(present))
+        return LazyGram(block(0, 0), self.is_positive_definite, reducer or LOCAL)
+
+    def grams(
+        self, x: ArrayLike, y: ArrayLike, present: Tensor | None = None, reducer: Reducer | None = None
+    ) -> tuple[LazyGram, LazyGram, LazyGram]:
+        """``k(x, x)``, ``k(x, y)`` and ``k(y, y)``, with one median for the pooled samples.
+
+        Args:
+            x: A sample of shape (n, d), or (n,) for scalars.
+            y: A sample of shape (m, d).
+            present: n + m booleans. The median ignores the rows marked False.
+            reducer: Where the matrices are reduced; by default in this process.
+        """
+        samples, positive, reducer = as_comparable(x, y), self.is_positive_definite, reducer or LOCAL
+        block = blocks_of(self, samples, WHOLE if present is None else Pool(present))
+        xx, xy, yy = block(0, 0), block(0, 1), block(1, 1)
+        return LazyGram(xx, positive, reducer), LazyGram(xy, positive, reducer), LazyGram(yy, positive, reducer)
 
     def resolve(self: _Self, *samples: ArrayLike) -> _Self:
-        """A copy whose medians are fixed on the pooled samples. It shares this kernel's learnable parameters."""
-        if not samples:
-            raise ValueError("resolve needs at least one sample to take the median on.")
-        pooled = [as_sample(sample, f"samples[{i}]") for i, sample in enumerate(samples)]
-        for i in (*range(1, len(pooled)), *range(1, len(pooled))):  # twice, so that all reach one dtype
-            pooled[0], pooled[i] = as_comparable(pooled[0], pooled[i], ("samples[0]", f"samples[{i}]"))
-        resolved = copied(self, lambda buffer: buffer if buffer.requires_grad else buffer.clone(), self.parameters())
-        resolved._fix_medians(*pooled)
-        return resolved
+        """A copy whose medians are constants, taken on the pooled samples. It shares the learnable parameters."""
+        return with_medians(self, samples, Pool(anchored=True))
 
-    def _fix_medians(self, *samples: Tensor) -> None:
+    def unresolved_parts(self, view: View = list) -> Iterator[tuple["RadialKernel", View]]:
+        """Each part that still needs a median, with the way from the samples to the points that it sees."""
         for part in self._parts():
-            part._fix_medians(*samples)
+            yield from part.unresolved_parts(view)
 
     def _parts(self) -> list["Kernel"]:
         return [child for child in self.children() if isinstance(child, Kernel)]
@@ -94,6 +130,25 @@ class Kernel(nn.Module):
         return Product(self, other) if isinstance(other, Kernel) else Multiple(self, other)
 
     __rmul__ = __mul__
+
+
+def blocks_of(kernel: Kernel, samples: Sequence[Tensor], pool: Pool) -> Blocks:
+    """By ``blocks`` wherever that will do, as a subclass of any kernel may have overridden it."""
+    return kernel.blocks(*samples) if pool is WHOLE or kernel.is_resolved else kernel.pooled_blocks(samples, pool)
+
+
+def with_medians(kernel: _Self, samples: Sequence[ArrayLike], pool: Pool) -> _Self:
+    """A copy with the medians of these samples, which shares the kernel's learnable parameters."""
+    if not samples:
+        raise ValueError("resolve needs at least one sample to take the median on.")
+    pooled = [as_sample(sample, f"samples[{i}]") for i, sample in enumerate(samples)]
+    for i in (*range(1, len(pooled)), *range(1, len(pooled))):  # twice, so that all reach one dtype
+        pooled[0], pooled[i] = as_comparable(pooled[0], pooled[i], ("samples[0]", f"samples[{i}]"))
+    result = copied(kernel, lambda buffer: buffer if buffer.requires_grad else buffer.clone(), kernel.parameters())
+    with torch.set_grad_enabled(torch.is_grad_enabled() and not pool.anchored):
+        for part, view in result.unresolved_parts():
+            part.fix(part.median(view(pooled), pool))
+    return result
 
 
 def copied(module: _Module, copy_buffer: Callable[[Tensor], Tensor], shared: Iterable[Tensor] = ()) -> _Module:
@@ -150,8 +205,8 @@ class Sum(_Pair):
     def required_moment(self) -> float:
         return max(self.left.required_moment, self.right.required_moment)
 
-    def blocks(self, *samples: Tensor) -> Blocks:
-        left, right = self.left.blocks(*samples), self.right.blocks(*samples)
+    def pooled_blocks(self, samples: Sequence[Tensor], pool: Pool) -> Blocks:
+        left, right = blocks_of(self.left, samples, pool), blocks_of(self.right, samples, pool)
         return lambda i, j: left(i, j) + right(i, j)
 
 
@@ -167,8 +222,8 @@ class Product(_Pair):
     def required_moment(self) -> float:
         return self.left.required_moment + self.right.required_moment
 
-    def blocks(self, *samples: Tensor) -> Blocks:
-        left, right = self.left.blocks(*samples), self.right.blocks(*samples)
+    def pooled_blocks(self, samples: Sequence[Tensor], pool: Pool) -> Blocks:
+        left, right = blocks_of(self.left, samples, pool), blocks_of(self.right, samples, pool)
         return lambda i, j: multiplied(left(i, j), right(i, j))
 
 
@@ -191,8 +246,8 @@ class Multiple(Kernel):
     def required_moment(self) -> float:
         return self.kernel.required_moment
 
-    def blocks(self, *samples: Tensor) -> Blocks:
-        inner, gain = self.kernel.blocks(*samples), on_device(self.gain, samples[0].device)
+    def pooled_blocks(self, samples: Sequence[Tensor], pool: Pool) -> Blocks:
+        inner, gain = blocks_of(self.kernel, samples, pool), on_device(self.gain, samples[0].device)
         return lambda i, j: scaled(inner(i, j), gain)
 
     def extra_repr(self) -> str:

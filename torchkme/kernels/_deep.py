@@ -1,13 +1,15 @@
 """Deep kernels."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
+from torchkme._autograd import carries_gradient
 from torchkme._inputs import as_sample
 from torchkme.kernels._arguments import kernel_or_default
-from torchkme.kernels._base import Blocks, Kernel
+from torchkme.kernels._bandwidth import RadialKernel
+from torchkme.kernels._base import Blocks, Kernel, Pool, View, blocks_of
 
 
 class Deep(Kernel):
@@ -36,13 +38,14 @@ class Deep(Kernel):
         self.is_bounded, self.is_positive_definite = self.kernel.is_bounded, self.kernel.is_positive_definite
         self.is_conditionally_positive = self.kernel.is_conditionally_positive
 
-    def blocks(self, *samples: Tensor) -> Blocks:
-        return self.kernel.blocks(*self._features(samples))
+    def pooled_blocks(self, samples: Sequence[Tensor], pool: Pool) -> Blocks:
+        # Encoding the samples as one batch would hide that one of them is fixed data.
+        if len(samples) > 1 and len({carries_gradient(sample) for sample in samples}) > 1:
+            pool = pool._replace(anchored=True)
+        return blocks_of(self.kernel, self._features(samples), pool)
 
-    def _fix_medians(self, *samples: Tensor) -> None:
-        if not self.is_resolved:
-            with torch.no_grad():
-                self.kernel._fix_medians(*self._features(samples))
+    def unresolved_parts(self, view: View = list) -> Iterator[tuple[RadialKernel, View]]:
+        return self.kernel.unresolved_parts(lambda samples: self._features(view(samples)))
 
     def _features(self, samples: Sequence[Tensor]) -> Sequence[Tensor]:
         rows = torch.cat(list(samples)) if len(samples) > 1 else samples[0]

@@ -1,11 +1,14 @@
 """The kernel on pairs."""
 
+from collections.abc import Iterator, Sequence
+
 from torch import Tensor
 
 from torchkme._inputs import check_count
 from torchkme.gram import multiplied
 from torchkme.kernels._arguments import kernel_or_default
-from torchkme.kernels._base import Blocks, Kernel, _Pair
+from torchkme.kernels._bandwidth import RadialKernel
+from torchkme.kernels._base import Blocks, Kernel, Pool, View, _Pair, blocks_of
 
 
 class TensorProduct(_Pair):
@@ -33,17 +36,16 @@ class TensorProduct(_Pair):
     def required_moment(self) -> float:
         return self.left.required_moment + self.right.required_moment
 
-    def blocks(self, *samples: Tensor) -> Blocks:
+    def pooled_blocks(self, samples: Sequence[Tensor], pool: Pool) -> Blocks:
         xs, ys = self._halves(samples)
-        left, right = self.left.blocks(*xs), self.right.blocks(*ys)
+        left, right = blocks_of(self.left, xs, pool), blocks_of(self.right, ys, pool)
         return lambda i, j: multiplied(left(i, j), right(i, j))
 
-    def _fix_medians(self, *samples: Tensor) -> None:
-        xs, ys = self._halves(samples)
-        self.left._fix_medians(*xs)
-        self.right._fix_medians(*ys)
+    def unresolved_parts(self, view: View = list) -> Iterator[tuple[RadialKernel, View]]:
+        yield from self.left.unresolved_parts(lambda samples: self._halves(view(samples))[0])
+        yield from self.right.unresolved_parts(lambda samples: self._halves(view(samples))[1])
 
-    def _halves(self, samples: tuple[Tensor, ...]) -> tuple[list[Tensor], list[Tensor]]:
+    def _halves(self, samples: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         if samples[0].shape[1] <= self.split:
             raise ValueError(
                 f"split={self.split} leaves no column for y in points of shape {tuple(samples[0].shape)}. "

@@ -2,9 +2,14 @@
 
 from collections.abc import Sequence
 
+from torch import Tensor
+
 from torchkme._inputs import check_positive
-from torchkme.gram import Profile
+from torchkme.gram import LOCAL, Factor, LazyGram, Profile, Term
 from torchkme.kernels._bandwidth import Bandwidth, RadialKernel
+
+_GAUSSIAN = Profile("exp", rates=(0.5,))
+_GAUSSIAN_TEXT = _GAUSSIAN.encode()
 
 
 class Gaussian(RadialKernel):
@@ -13,7 +18,12 @@ class Gaussian(RadialKernel):
     def __init__(
         self, bandwidth: Bandwidth = "median", *, learnable: bool = False, scales: Sequence[float] = (1.0,)
     ) -> None:
-        super().__init__(Profile("exp", rates=(0.5,)), bandwidth, learnable, scales)
+        super().__init__(_GAUSSIAN, bandwidth, learnable, scales)
+
+
+def gaussian_gram(x: Tensor, y: Tensor, precision: Tensor | None, gain: Tensor) -> LazyGram:
+    """``gain * exp(-sum_k precision_k (x_k - y_k)^2 / 2)``. All four may have the same leading axes of a batch."""
+    return LazyGram((Term((Factor("distance", _GAUSSIAN_TEXT, x, y, precision),), gain),), True, LOCAL)
 
 
 class Matern(RadialKernel):

@@ -26,14 +26,21 @@ class RunningMedian(nn.Module):
         return torch.where(median > 0, median, batch_median)
 
     def forward(self, batch_median: Tensor) -> Tensor:
-        if self.training and is_recomputing():
-            self._check_is_latest(batch_median)
-        elif self.training:
-            moved = self.current(batch_median).lerp(batch_median, MOMENTUM)
+        """In training, the average moves in proportion to the batch's median, as far as gradients can tell.
+
+        Otherwise a loss would see a gain in rescaling its input that the average then takes back.
+        """
+        if not self.training:
+            return self.current(batch_median)
+        constant = batch_median.detach()
+        if is_recomputing():
+            self._check_is_latest(constant)
+        else:
+            moved = self.current(constant).lerp(constant, MOMENTUM)
             # A batch that overflowed is skipped by GradScaler, and must leave no trace here either.
             self.median.copy_(torch.where(moved.isfinite(), moved, on_device(self.median, moved.device)))
-            self.latest.copy_(batch_median)
-        return self.current(batch_median)
+            self.latest.copy_(constant)
+        return self.current(constant) * (batch_median / constant)
 
     def _check_is_latest(self, batch_median: Tensor) -> None:
         if not self.latest.allclose(batch_median.to(self.latest), rtol=0, atol=0, equal_nan=True):

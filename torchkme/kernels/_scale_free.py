@@ -5,8 +5,10 @@ import math
 import torch
 from torch import Tensor
 
+from torchkme._autograd import is_readable
 from torchkme._inputs import as_floating, as_points, check_positive, working_dtype
-from torchkme.gram import Factor, Profile, Term
+from torchkme._numerics import is_moderate, nearest_power_of_two
+from torchkme.gram import Factor, Profile, Term, scaled
 from torchkme.kernels._bandwidth import distance_blocks
 from torchkme.kernels._base import Blocks, Kernel
 
@@ -26,7 +28,14 @@ class Energy(Kernel):
     required_moment = 1
 
     def blocks(self, *samples: Tensor) -> Blocks:
-        return distance_blocks(_NEGATIVE_ROOT, as_points(samples))
+        points = as_points(samples)
+        ends = [end.to(working_dtype(part)) for part in points for end in part.detach().aminmax()]
+        size = torch.stack(ends).abs().amax()
+        if points[0].dtype is torch.float16 or (is_readable(size) and is_moderate(size.item())):
+            return distance_blocks(_NEGATIVE_ROOT, points)
+        unit = nearest_power_of_two(size)  # which keeps the squared distances within range
+        in_units = distance_blocks(_NEGATIVE_ROOT, [part / unit for part in points])
+        return lambda i, j: scaled(in_units(i, j), unit)
 
 
 class Polynomial(Kernel):

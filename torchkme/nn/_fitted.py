@@ -1,7 +1,7 @@
 """The state that an operator layer keeps from ``fit``, or builds afresh from a ``context``."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Generic, TypeVar, get_type_hints
 
@@ -124,14 +124,21 @@ class FittedModule(nn.Module, Generic[_State]):
             raise RuntimeError(f"This {type(self).__name__} has no data yet. Call fit first, or pass context=.")
         return self.fitted
 
+    def _fresh_kernel(self, name: str, saved: Mapping[str, Tensor]) -> Kernel:
+        """The kernel that the saved parts of a state load into."""
+        kernel: Kernel = getattr(self, name)
+        return kernel
+
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         # The shapes depend on the data, so the saved tensors have nowhere to land yet.
-        if any(key.startswith(prefix + "fitted.") for key in state_dict):
+        start = prefix + "fitted."
+        own = {key.removeprefix(start): tensor for key, tensor in state_dict.items() if key.startswith(start)}
+        if own:
             parts: dict[str, Any] = {}
             for name, kind in get_type_hints(self.state_type).items():
-                saved = state_dict.get(f"{prefix}fitted.{name}")
+                saved = own.get(name)
                 if kind is Kernel:
-                    parts[name] = frozen(getattr(self, name))
+                    parts[name] = frozen(self._fresh_kernel(name, own))
                 elif saved is not None:
                     parts[name] = torch.empty_like(saved, device=None if self._anchor.is_cpu else self._anchor.device)
                 elif kind in (Tensor, Tensor | None):

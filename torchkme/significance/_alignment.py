@@ -13,7 +13,7 @@ from torch import Tensor
 
 from torchkme._out_of_core.rows import spans
 from torchkme.features import pivoted_cholesky
-from torchkme.gram import LazyGram, centrable, centred_block, centring_offsets
+from torchkme.gram import LazyGram
 from torchkme.significance._shuffles import quadratic_forms
 
 _FEWEST_ROWS_TO_FACTOR, _HIGHEST_RANK = 256, 256
@@ -47,14 +47,14 @@ def cheapest_alignment(left: LazyGram, right: LazyGram) -> Alignment:
 
 
 def _fused(left: LazyGram, right: LazyGram) -> Alignment:
-    K, L = _doubly_centred(left), _doubly_centred(right)
+    K, L = left.centrable().centered(), right.centrable().centered()
     elements = sum(operand.numel() for operand in L.operands())
     return Alignment(torch.vmap(lambda order: (K * L[order, order]).sum()), elements)
 
 
 def _stored(left: LazyGram, right: LazyGram, dtype: torch.dtype) -> Alignment:
     """Over one triangle, in bands of rows that stay in cache."""
-    K, L = [_doubly_centred(gram).to_dense().to(dtype) for gram in (left, right)]
+    K, L = [gram.centrable().centered().to_dense().to(dtype) for gram in (left, right)]
     n = len(K)
     K = K.triu(1).add_(K.triu())
     bands = spans(n, max(1, _BAND_ENTRIES // n) if K.is_cpu else n)
@@ -73,7 +73,7 @@ def _stored(left: LazyGram, right: LazyGram, dtype: torch.dtype) -> Alignment:
 
 
 def _one_factor(left: LazyGram, factor: Tensor) -> Alignment:
-    K = _doubly_centred(left)
+    K = left.centrable().centered()
     diagonal = K.diagonal()
 
     def compute(orders: Tensor) -> Tensor:
@@ -92,12 +92,6 @@ def _two_factors(left: Tensor, right: Tensor) -> Alignment:
 def _permuted(factor: Tensor, orders: Tensor) -> Tensor:
     """The (n, r) factor in each order, side by side: (n, count * r)."""
     return factor.index_select(0, orders.T.flatten()).view(len(factor), -1)
-
-
-def _doubly_centred(gram: LazyGram) -> LazyGram:
-    gram = centrable(gram)
-    offsets = centring_offsets(gram.sum(1)[:, None], "all")
-    return centred_block(gram, offsets, offsets)
 
 
 def _centred_factor(gram: LazyGram, dtype: torch.dtype) -> Tensor | None:

@@ -3,13 +3,14 @@
 import torch
 
 from torchkme._inputs import ArrayLike, as_paired, check_count, check_finite, numpy_generator, working_dtype
+from torchkme._out_of_core.medians import resolved_in_parts
 from torchkme._out_of_core.rows import Rows, check_alike, spans
 from torchkme.kernels import Kernel
-from torchkme.kernels._arguments import kernel_or_default
+from torchkme.kernels._arguments import kernel_or_default, resolved
 from torchkme.significance._alignment import cheapest_alignment
 from torchkme.significance._result import PermutationResult, bandwidth_of, epsilon, ranked
-from torchkme.significance._shuffles import SCRATCH_ELEMENTS, random_orders, resolved_in_any_order
-from torchkme.significance._sketched import resolved_at_random, sketched_hsic_draws
+from torchkme.significance._shuffles import SCRATCH_ELEMENTS, random_orders
+from torchkme.significance._sketched import sketched_hsic_draws
 
 
 @torch.no_grad()
@@ -48,21 +49,24 @@ def independence_test(
     if features is not None:
         samples = Rows(x, "x"), Rows(y, "y")
         check_alike(*samples, axis=0)
-        kernels = [resolved_at_random(kernel, [rows], random) for kernel, rows in zip(kernels, samples, strict=True)]
+        kernels = [
+            resolved_in_parts(kernel, [rows], rows.device) for kernel, rows in zip(kernels, samples, strict=True)
+        ]
         values = sketched_hsic_draws(kernels, samples, features, draws, random)
         return ranked("Sketched HSIC", values, 0.0, tuple(map(bandwidth_of, kernels)))
     x, y = as_paired(x, y)
     check_finite(x=x, y=y)
-    n, kernels = len(x), [resolved_in_any_order(kernels[0], x), resolved_in_any_order(kernels[1], y)]
+    n, kernels = len(x), [resolved(kernels[0], x), resolved(kernels[1], y)]
     values = torch.zeros(draws, dtype=torch.float64)
     if (x != x[0]).any() and (y != y[0]).any():  # or rounding would be all there is to rank
         with torch.autocast(x.device.type, enabled=False):
-            alignment = cheapest_alignment(kernels[0](x), kernels[1](y))
+            (K, x_unit), (L, y_unit) = kernels[0](x).in_own_units(), kernels[1](y).in_own_units()
+            alignment, scale = cheapest_alignment(K, L), float(x_unit) * float(y_unit) / n**2
             for batch in spans(draws, max(1, SCRATCH_ELEMENTS // alignment.elements)):
                 orders = random_orders(batch.stop - batch.start, n, random, x.device)
                 if batch.start == 0:
                     orders[0] = torch.arange(n)
-                values[batch] = alignment.compute(orders).cpu() / n**2
+                values[batch] = alignment.compute(orders).cpu().double() * scale
     if all(kernel.is_conditionally_positive for kernel in kernels):
         values.clamp_min_(0)
     rounding = epsilon(working_dtype(x, y)) * abs(values[0].item())

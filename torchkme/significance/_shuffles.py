@@ -1,11 +1,10 @@
-"""Random orders and splits of rows, and what a test may compute without looking at the order."""
+"""Random orders and splits of rows, and the quadratic forms that they give."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchkme.gram import EXACT_ROWS, LazyGram
-from torchkme.kernels import Kernel
+from torchkme.gram import LazyGram
 
 SCRATCH_ELEMENTS = 2**23  # of the largest array in one batch of permutations
 
@@ -31,19 +30,6 @@ def random_splits(count: int, n: int, size: int, random: np.random.Generator, de
     if len(tied):
         splits[tied] = random_splits(len(tied), n, size, random, device)
     return splits
-
-
-def resolved_in_any_order(kernel: Kernel, sample: Tensor) -> Kernel:
-    """``kernel.resolve(sample)``, the same for every order of the rows, as an exact level needs.
-
-    A large sample's median comes from rows at fixed positions, so the rows are first sorted by a projection.
-    """
-    if kernel.is_resolved:
-        return kernel
-    if len(sample) > EXACT_ROWS:
-        direction = torch.from_numpy(np.random.default_rng(0).standard_normal(sample.shape[1]))
-        sample = sample[(sample.double() @ direction.to(sample.device)).argsort()]
-    return kernel.resolve(sample)
 
 
 def quadratic_forms(gram: LazyGram, diagonal: Tensor, vectors: Tensor) -> Tensor:

@@ -11,21 +11,15 @@ import torch
 from torch import Tensor
 
 from torchkme._inputs import check_count, check_finite, check_fits, working_dtype
-from torchkme._out_of_core.rows import Rows, pooled_rows, resolved_on_rows, spans
+from torchkme._out_of_core.rows import Rows, pooled_rows, spans
 from torchkme._out_of_core.sketches import Sketch, check_sums, sketch_of
 from torchkme.features import is_stationary
-from torchkme.gram import EXACT_ROWS
 from torchkme.kernels import Kernel
 from torchkme.significance._result import epsilon
 from torchkme.significance._shuffles import SCRATCH_ELEMENTS, random_splits
 
 _SMALLER_SIDE_BLOCKS, _MOST_BLOCKS = 128, 2048
 _GROUP_ROWS, _GROUP_BLOCKS = 8, 16
-
-
-def resolved_at_random(kernel: Kernel, samples: Sequence[Rows], random: np.random.Generator) -> Kernel:
-    """The median of random pooled rows, which says nothing of their labels or order."""
-    return resolved_on_rows(kernel, samples, samples[0].device, _random_rows(samples, EXACT_ROWS, random))
 
 
 def sketched_mmd_draws(

@@ -1,21 +1,22 @@
 """The MMD permutation test."""
 
-import copy
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from torchkme._inputs import ArrayLike, as_comparable, check_count, check_finite, numpy_generator
+from torchkme._out_of_core.medians import resolved_in_parts
 from torchkme._out_of_core.rows import Rows, check_alike, spans
 from torchkme.features import is_stationary
-from torchkme.gram import LazyGram, decode
+from torchkme.gram import LazyGram
 from torchkme.kernels import Kernel, RadialKernel
-from torchkme.kernels._arguments import kernel_or_default
+from torchkme.kernels._arguments import kernel_or_default, resolved
 from torchkme.significance._result import PermutationResult, bandwidth_of, epsilon, ranked
-from torchkme.significance._shuffles import SCRATCH_ELEMENTS, quadratic_forms, random_splits, resolved_in_any_order
-from torchkme.significance._sketched import resolved_at_random, sketched_mmd_draws
+from torchkme.significance._shuffles import SCRATCH_ELEMENTS, quadratic_forms, random_splits
+from torchkme.significance._sketched import sketched_mmd_draws
 
 _FEWEST_COLUMNS = 64  # of a product, or evaluating the kernel would outweigh it
 _WORST_ROUNDING = 0.01  # in standard deviations of the null; beyond it the draws are redone in float64
@@ -56,12 +57,12 @@ def two_sample_test(
         x, y = as_comparable(x, y)
         check_finite(x=x, y=y)
         pooled = torch.cat([x, y])
-        kernels = _by_bandwidth(resolved_in_any_order(kernel, pooled))
+        kernels = _by_bandwidth(resolved(kernel, pooled))
         values, rounding = _exact_draws(kernels, pooled, len(x), draws, random)
     else:
         samples = Rows(x, "x"), Rows(y, "y")
         check_alike(*samples, axis=1)
-        kernels = _by_bandwidth(resolved_at_random(kernel, samples, random))
+        kernels = _by_bandwidth(resolved_in_parts(kernel, samples, samples[0].device))
         values, rounding = sketched_mmd_draws(kernels, samples, features, draws, random)
     values = values.masked_fill(values.abs() <= rounding[:, None], 0)
     if len(kernels) == 1:
@@ -74,17 +75,12 @@ def two_sample_test(
     return ranked("Fused MMD score", fused, (rounding / spread).max().item(), bandwidth_of(best))
 
 
-def _by_bandwidth(kernel: Kernel) -> list[Kernel]:
-    if not isinstance(kernel, RadialKernel) or len(kernel.scales) == 1:
-        return [kernel]
-    profile, parts = decode(kernel.profile), [copy.copy(kernel) for _ in kernel.scales]
-    for part, scale, rate in zip(parts, kernel.scales, profile.rates, strict=True):
-        part.scales, part.profile = (scale,), profile._replace(weights=(sum(profile.weights),), rates=(rate,)).encode()
-    return list(parts)
+def _by_bandwidth(kernel: Kernel) -> Sequence[Kernel]:
+    return kernel.by_scale() if isinstance(kernel, RadialKernel) and len(kernel.scales) > 1 else [kernel]
 
 
 def _exact_draws(
-    kernels: list[Kernel], pooled: Tensor, n: int, draws: int, random: np.random.Generator
+    kernels: Sequence[Kernel], pooled: Tensor, n: int, draws: int, random: np.random.Generator
 ) -> tuple[Tensor, Tensor]:
     """For each kernel, the MMD^2 of the first n rows against the rest, then of random splits; and its rounding."""
     # Shuffled rows make the observed split round like any other.
@@ -92,11 +88,11 @@ def _exact_draws(
     pooled, observed, seed = pooled[order], order < n, int(random.integers(2**62))
     results = []
     for kernel in kernels:
-        gram = kernel(pooled)
+        gram, unit = kernel(pooled).in_own_units()
         values, rounding = _split_forms(gram, is_stationary(kernel), observed, draws, seed)
         if rounding > _WORST_ROUNDING * values[1:].std(correction=0) and gram.widened().dtype != gram.dtype:
             values, rounding = _split_forms(gram.widened(), is_stationary(kernel), observed, draws, seed)
-        results.append((values, rounding))
+        results.append((values * unit, rounding * unit))
     return torch.stack([values for values, _ in results]), torch.stack([rounding for _, rounding in results])
 
 

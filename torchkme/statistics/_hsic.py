@@ -1,31 +1,32 @@
 """Hilbert-Schmidt independence criterion, and its normalised form."""
 
-from collections.abc import Sequence
-from functools import partial
-
 import torch
 from torch import Tensor
 
-from torchkme._distributed import LOCAL, Group, Reducer, reducer_for
-from torchkme._inputs import ArrayLike, as_floating, as_paired, as_probabilities, working_dtype
-from torchkme.gram import (
-    IDENTITY,
-    Factor,
-    LazyGram,
-    Pairs,
-    Term,
-    Terms,
-    bare,
-    centred,
-    centring_offsets,
-    involved,
-    multiplied,
-    value_and_gradients,
-    widened,
-)
-from torchkme.kernels import Kernel, Linear
+from torchkme._inputs import ArrayLike, as_paired, as_weights
+from torchkme.gram import Group, LazyGram, Total, fused, reducer_for
+from torchkme.kernels import Kernel
 from torchkme.kernels._arguments import kernel_or_default
-from torchkme.statistics._covariance import linear_hsic
+
+
+@fused
+def _hsic(K: LazyGram, L: LazyGram, p: Tensor | None) -> Total:
+    return (K.centered(p) * L.centered(p)).average(p, p)
+
+
+@fused
+def _unbiased_hsic(K: LazyGram, L: LazyGram) -> Tensor:
+    n = K.shape[0]
+    return (K.centered(distinct=True) * L.centered(distinct=True)).sum() / (n * (n - 3))
+
+
+@fused
+def _cka(K: LazyGram, L: LazyGram, unbiased: bool) -> Tensor:
+    is_constant = K.is_constant() | L.is_constant()
+    K, L = K.centered(distinct=unbiased), L.centered(distinct=unbiased)
+    xx, yy = [square.masked_fill(is_constant | (square <= 0), torch.inf) for square in ((K * K).mean(), (L * L).mean())]
+    alignment: Tensor = (K * L).mean() * xx**-0.5 * yy**-0.5
+    return alignment
 
 
 def hsic(
@@ -48,7 +49,7 @@ def hsic(
         kernel_y: The same for y. Use ``Delta()`` for labels.
         unbiased: The U-statistic, which needs 4 rows and can be negative.
         weights: One weight per row, scaled to sum to 1, so that weight 2 equals a repeated row. For the biased
-            estimator only. The median ignores weights.
+            estimator only. Rows of weight 0 are left out, of the median too. A negative weight gives NaN.
         distributed: The value of the global batch; see :func:`mmd2`.
         group: The process group for that.
 
@@ -62,14 +63,14 @@ def hsic(
     x, y = as_paired(x, y, min_rows=4 if unbiased else 1)
     kernel_x, kernel_y = kernel_or_default(kernel_x, "kernel_x"), kernel_or_default(kernel_y, "kernel_y")
     positive = kernel_x.is_conditionally_positive and kernel_y.is_conditionally_positive
-    if weights is not None:
-        if unbiased:
-            raise ValueError("weights apply to the biased HSIC only, got unbiased=True. Leave out one of the two.")
-        column = as_probabilities(weights, x, "weights")[:, None]
-        return _weighted_inner(_gram(kernel_x, x), _gram(kernel_y, y), column, positive, reducer)
-    if _both_linear(kernel_x, kernel_y) and not distributed and min(x.shape[1], y.shape[1]) <= x.shape[0]:
-        return linear_hsic(x, y, unbiased)
-    return _centred_inner(_gram(kernel_x, x), _gram(kernel_y, y), unbiased, positive and not unbiased, reducer)
+    if weights is None:
+        K, L = kernel_x.gram(x, None, reducer), kernel_y.gram(y, None, reducer)
+        return _unbiased_hsic(K, L) if unbiased else _hsic(K, L, None, nonnegative=positive)
+    if unbiased:
+        raise ValueError("weights apply to the biased HSIC only, got unbiased=True. Leave out one of the two.")
+    p = as_weights(weights, x, "weights")
+    K, L = kernel_x.gram(x, p.present, reducer), kernel_y.gram(y, p.present, reducer)
+    return p.or_nan(_hsic(K, L, p.probabilities, nonnegative=positive))
 
 
 def cka(
@@ -90,104 +91,6 @@ def cka(
     x, y = reducer.gather(x=x, y=y)
     x, y = as_paired(x, y, min_rows=4 if unbiased else 1)
     kernel_x, kernel_y = kernel_or_default(kernel_x, "kernel_x"), kernel_or_default(kernel_y, "kernel_y")
-    if _both_linear(kernel_x, kernel_y) and not distributed and max(x.shape[1], y.shape[1]) <= x.shape[0]:
-        return linear_hsic(x, y, unbiased, normalised=True)
-    # Constant input leaves rounding over rounding, so it is recognised on the points.
-    constant = (x == x[:1]).all() | (y == y[:1]).all()
-    left, right = _gram(kernel_x, x), _gram(kernel_y, y)
-    positive = kernel_x.is_conditionally_positive and kernel_y.is_conditionally_positive and not unbiased
-
-    def formula(left: Terms, right: Terms) -> Tensor:
-        joint = _centred_inner(left, right, unbiased, positive, reducer)
-        xx, yy = [_centred_inner(matrix, matrix, unbiased, False, reducer) for matrix in (left, right)]
-        return _normalised(joint, xx, yy, constant)
-
-    if not _tiles_can_centre(left + right):
-        return formula(left, right)
-    return reducer.with_shortcut(formula, partial(_cka_and_gradients, unbiased, positive, constant), left, right)
-
-
-def _centred_inner(left: Terms, right: Terms, unbiased: bool, nonnegative: bool, reducer: Reducer) -> Tensor:
-    """The mean product of two symmetric matrices after centring both."""
-    if not _tiles_can_centre(left + right):
-        K, L = _centre([widened(left), widened(right)], unbiased, reducer)
-        return reducer.form(_mean_product(K, L, unbiased), nonnegative).to(LazyGram(left + right).dtype)
-    if reducer is LOCAL:  # the engine finds the offsets, and knows that gradients need not follow them
-        return reducer.form(_mean_product(left, right, unbiased, uncentred=True), nonnegative)
-    both = _centre([left] if right is left else [left, right], unbiased, reducer)
-    return reducer.form(_mean_product(both[0], both[-1], unbiased), nonnegative)
-
-
-def _both_linear(kernel_x: Kernel, kernel_y: Kernel) -> bool:
-    return isinstance(kernel_x, Linear) and isinstance(kernel_y, Linear)
-
-
-def _tiles_can_centre(terms: Terms) -> bool:
-    return all(len(term.factors) == 1 for term in terms)
-
-
-def _gram(kernel: Kernel, sample: Tensor) -> Terms:
-    if isinstance(kernel, Linear):  # centring the points first spares the tiles a large common offset
-        sample = as_floating(sample)
-        sample = sample - sample.detach().mean(0, dtype=working_dtype(sample))
-    return kernel.blocks(sample)(0, 0)
-
-
-def _centre(matrices: Sequence[Terms], unbiased: bool, reducer: Reducer) -> list[Terms]:
-    pairs: Pairs = "distinct" if unbiased else "all"
-    return centred(matrices, centring_offsets(reducer.row_sums(bare(matrices, pairs)), pairs))
-
-
-def _mean_product(left: Terms, right: Terms, unbiased: bool, uncentred: bool = False) -> Terms:
-    pairs: Pairs = "distinct" if unbiased else "all"
-    mean = 3 if unbiased else 0
-    return tuple([Term(t.factors, t.gain, t.coefficient, pairs, mean, uncentred) for t in multiplied(left, right)])
-
-
-def _normalised(joint: Tensor, xx: Tensor, yy: Tensor, constant: Tensor) -> Tensor:
-    flat = constant | (torch.minimum(xx, yy) <= 0)
-    return joint * (xx.masked_fill(flat, 1).rsqrt() * yy.masked_fill(flat, 1).rsqrt() * ~flat).to(joint.dtype)
-
-
-def _cka_and_gradients(
-    unbiased: bool, nonnegative: bool, constant: Tensor, wanted: Sequence[Tensor], left: Terms, right: Terms
-) -> list[Tensor]:
-    """With c the normaliser, ``d cka = c d joint - cka (d xx / xx + d yy / yy) / 2``."""
-    K, L = _centre([left, right], unbiased, LOCAL)
-    joint, *gradients = value_and_gradients(_mean_product(K, L, unbiased), wanted, nonnegative)
-    sizes, halves = [], []
-    for matrix in (K, L):
-        # Holding one copy of the matrix still gives half the gradient of its square, at half the cost.
-        moving = involved(matrix, wanted)
-        still = LazyGram(matrix).detach().terms if moving else matrix
-        size, *parts = value_and_gradients(_mean_product(matrix, still, unbiased), moving)
-        sizes.append(size)
-        halves.append(dict(zip(map(id, moving), parts, strict=True)))
-    squares = torch.stack(sizes)
-    squares.masked_fill_((squares <= 0).logical_or_(constant), torch.inf)
-    normaliser = squares.rsqrt().prod()
-    value = joint * normaliser
-    for tensor, gradient in zip(wanted, gradients, strict=True):
-        gradient.mul_(normaliser)
-        for side, own in enumerate(halves):
-            if id(tensor) in own:
-                gradient.addcmul_(own[id(tensor)], value / squares[side], value=-1)
-    return [value, *gradients]
-
-
-def _weighted_inner(left: Terms, right: Terms, weights: Tensor, nonnegative: bool, reducer: Reducer) -> Tensor:
-    """``sum_ij w_i w_j K_ij L_ij`` after centring both matrices under the (n, 1) probabilities w."""
-    matrices = [left, right, (Term((Factor("dot", IDENTITY, weights, weights),)),)]
-
-    def terms(left: Terms, right: Terms, pair_weights: Terms) -> Terms:
-        column = pair_weights[0].factors[0].x
-        means = reducer.row_sums(bare([left, right]), column)
-        K, L = centred([left, right], means.sub((means * column).sum(1, keepdim=True), alpha=0.5))
-        return multiplied(multiplied(K, L), pair_weights)
-
-    # The total is stationary in the offsets, so the first derivative may take them for constants.
-    return reducer.with_shortcut(
-        lambda *matrices: reducer.form(terms(*matrices), nonnegative),
-        lambda wanted, *matrices: value_and_gradients(terms(*matrices), wanted, nonnegative),
-        *(matrices if _tiles_can_centre(left + right) else [widened(matrix) for matrix in matrices]),
-    ).to(LazyGram(left + right + matrices[2]).dtype)
+    (K, _), (L, _) = kernel_x.gram(x, None, reducer).in_own_units(), kernel_y.gram(y, None, reducer).in_own_units()
+    positive = kernel_x.is_conditionally_positive and kernel_y.is_conditionally_positive
+    return _cka(K, L, unbiased, nonnegative=positive and not unbiased)

@@ -1,17 +1,15 @@
 """Kernel Stein discrepancy: the distance from a sample to a density that is known up to a constant."""
 
 from collections.abc import Callable
-from functools import lru_cache
 from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
-from torchkme._autograd import constant_when_compiled, is_transformed
-from torchkme._distributed import Group, reducer_for
-from torchkme._inputs import ArrayLike, as_floating, as_sample, as_tensor, check_same_device, working_dtype
-from torchkme.gram import IDENTITY, Factor, Term, Terms, averaged, decode
-from torchkme.kernels import Kernel
+from torchkme._autograd import is_transformed
+from torchkme._inputs import ArrayLike, as_floating, as_sample, as_tensor, check_same_device
+from torchkme.gram import Group, reducer_for
+from torchkme.kernels import Kernel, stein_gram
 from torchkme.kernels._arguments import kernel_or_default
 
 PointFunction: TypeAlias = Callable[[Tensor], Tensor]
@@ -52,35 +50,8 @@ def ksd2(
         )
     check_same_device(points, gradients, ("x", "score"))
     points, gradients = reducer.gather(x=points, score=gradients)
-    terms = stein_terms(kernel_or_default(kernel), as_sample(points, "x", 2 if unbiased else 1), gradients)
-    return reducer.form(averaged(terms, distinct=unbiased), nonnegative=not unbiased)
-
-
-def stein_terms(kernel: Kernel, x: Tensor, scores: Tensor) -> Terms:
-    """The Stein kernel of ``k = f(r' M r)``, where r is ``x_i - x_j`` and g are the scores:
-
-    ``f g_i.g_j - 2 f' ((g_i - g_j)' M r + tr M) - 4 f'' r' M^2 r``
-    """
-    terms: Terms = ()
-    for term in kernel.blocks(x)(0, 0):
-        factor = term.factors[0]
-        radial = len(term.factors) == 1 and factor.argument == "distance" and factor.x is x
-        if not radial or not _derivatives(factor.profile):
-            raise ValueError(
-                "kernel must be a twice differentiable function of the distance, such as Gaussian, "
-                f"InverseMultiquadric, Matern with nu of 1.5 or more, or a sum of those; got {kernel}."
-            )
-        slope, curvature = _derivatives(factor.profile)
-        (n, d), metric = x.shape, factor.metric
-        half_trace = metric.sum() * -0.5 if metric.ndim else metric * (-0.5 * d)
-        offsets = half_trace.to(working_dtype(x, scores)).expand(n, 1)
-        for multiple, profile, weights in [
-            (1, factor.profile, Factor("dot", IDENTITY, scores, scores)),
-            (-2, slope, Factor("cross", IDENTITY, x, x, metric, scores, scores, offsets, offsets)),
-            (-4, curvature, Factor("distance", IDENTITY, x, x, metric.square())),
-        ]:
-            terms += (Term((Factor("distance", profile, x, x, metric), weights), term.gain, multiple),)
-    return terms
+    stein = stein_gram(kernel_or_default(kernel), as_sample(points, "x", 2 if unbiased else 1), gradients, reducer)
+    return stein.average(distinct=unbiased).value(nonnegative=not unbiased)
 
 
 def score_of(log_density: PointFunction, x: Tensor) -> Tensor:
@@ -106,16 +77,3 @@ def score_of(log_density: PointFunction, x: Tensor) -> Tensor:
         # An alias, as log_density may also hold x itself, which is then a constant of the density.
         points = x.view_as(x) if tracking and x.requires_grad else x.detach().clone().requires_grad_()
         return torch.autograd.grad(total(points), points, create_graph=tracking)[0]
-
-
-@constant_when_compiled
-def _derivatives(profile: str) -> tuple[str, ...]:
-    return _cached_derivatives(profile)  # Dynamo would look through a cache on this function itself
-
-
-@lru_cache(maxsize=1024)
-def _cached_derivatives(profile: str) -> tuple[str, ...]:
-    """The first two derivatives of a profile, or nothing if its slope is infinite at 0."""
-    f = decode(profile)
-    smooth = {"exp": True, "power": f.offset > 0, "matern": f.power > 1}[f.family]
-    return (f.derivative().encode(), f.derivative().derivative().encode()) if smooth else ()

@@ -3,12 +3,17 @@
 import torch
 from torch import Tensor
 
-from torchkme._distributed import Group, reducer_for
-from torchkme._inputs import ArrayLike, as_comparable, as_probabilities
+from torchkme._inputs import ArrayLike, as_comparable, as_weights
 from torchkme._numerics import safe_sqrt
-from torchkme.gram import Terms, averaged, restricted, rewritten_form, scaled, weighted
-from torchkme.kernels import Kernel, RadialKernel
+from torchkme.gram import Group, LazyGram, Total, for_differences, fused, reducer_for
+from torchkme.kernels import Kernel
 from torchkme.kernels._arguments import kernel_or_default
+
+
+@fused
+def _mmd2(Kxx: LazyGram, Kxy: LazyGram, Kyy: LazyGram, p: Tensor | None, q: Tensor | None, unbiased: bool) -> Total:
+    Kxx, Kxy, Kyy = for_differences(Kxx, Kxy, Kyy, weights=p)
+    return Kxx.average(p, p, distinct=unbiased) - 2 * Kxy.average(p, q) + Kyy.average(q, q, distinct=unbiased)
 
 
 def mmd2(
@@ -29,7 +34,8 @@ def mmd2(
         y: A sample of shape (m, d).
         kernel: By default a Gaussian whose bandwidth is the median distance in the pooled sample.
         unbiased: Leaves out the pairs of a point with itself. The result can then be negative.
-        x_weights: One weight per row, scaled to sum to 1. The median ignores weights.
+        x_weights: One weight per row, scaled to sum to 1. Rows of weight 0 are left out, of the median too. A negative
+            weight gives NaN, as do weights that leave too few rows.
         y_weights: The same for y.
         distributed: Takes the arguments as this rank's rows of one global batch. Every rank must make the call
             and run its backward pass. Each reduces a share of the pairs and returns the global value.
@@ -43,16 +49,14 @@ def mmd2(
     if distributed:
         x, x_weights = reducer.gather(x=x, x_weights=x_weights)
         y, y_weights = reducer.gather(y=y, y_weights=y_weights)
-    x, y = as_comparable(x, y, min_rows=2 if unbiased else 1)
-    kernel = kernel_or_default(kernel)
-    block, nonnegative = kernel.blocks(x, y), not unbiased and kernel.is_conditionally_positive
-    if x_weights is not None or y_weights is not None:
-        p, q = _weights(x_weights, x, "x_weights"), _weights(y_weights, y, "y_weights")
-        terms = _self_terms(block(0, 0), p, unbiased) + weighted(block(0, 1), p, -2 * q)
-        return reducer.form(terms + _self_terms(block(1, 1), q, unbiased), nonnegative)
-    if isinstance(kernel, RadialKernel) and not distributed and not torch.compiler.is_compiling():
-        return rewritten_form(_radial_terms, unbiased, block(0, 1), nonnegative)  # a tenth of a small step
-    return reducer.form(_mean_terms(block(0, 0), block(0, 1), block(1, 1), unbiased), nonnegative)
+    min_rows, kernel = 2 if unbiased else 1, kernel_or_default(kernel)
+    x, y = as_comparable(x, y, min_rows=min_rows)
+    nonnegative = kernel.is_conditionally_positive and not unbiased
+    if x_weights is None and y_weights is None:
+        return _mmd2(*kernel.grams(x, y, None, reducer), None, None, unbiased, nonnegative=nonnegative)
+    p, q = as_weights(x_weights, x, "x_weights", min_rows), as_weights(y_weights, y, "y_weights", min_rows)
+    grams = kernel.grams(x, y, torch.cat([p.present, q.present]), reducer)
+    return p.or_nan(q.or_nan(_mmd2(*grams, p.probabilities, q.probabilities, unbiased, nonnegative=nonnegative)))
 
 
 def mmd(x: ArrayLike, y: ArrayLike, kernel: Kernel | None = None) -> Tensor:
@@ -62,29 +66,3 @@ def mmd(x: ArrayLike, y: ArrayLike, kernel: Kernel | None = None) -> Tensor:
     if x.shape == y.shape:  # the root would magnify rounding of 1e-8 to 1e-4
         squared = squared * (x != y).any()
     return safe_sqrt(squared)
-
-
-def _mean_terms(xx: Terms, xy: Terms, yy: Terms, unbiased: bool) -> Terms:
-    return averaged(xx, 1, unbiased) + averaged(xy, -2) + averaged(yy, 1, unbiased)
-
-
-def _radial_terms(between: Terms, unbiased: bool) -> Terms:
-    """A radial kernel treats both sides alike, so the block between the samples gives the other two."""
-
-    def within(side: str) -> Terms:
-        return tuple(
-            term._replace(factors=tuple(f._replace(x=getattr(f, side), y=getattr(f, side)) for f in term.factors))
-            for term in between
-        )
-
-    return _mean_terms(within("x"), between, within("y"), unbiased)
-
-
-def _weights(weights: ArrayLike | None, sample: Tensor, name: str) -> Tensor:
-    given = torch.ones(sample.shape[0], device=sample.device) if weights is None else weights
-    return as_probabilities(given, sample, name)[:, None]
-
-
-def _self_terms(terms: Terms, weights: Tensor, unbiased: bool) -> Terms:
-    terms = weighted(terms, weights, weights)
-    return scaled(restricted(terms, "distinct"), 1 / (1 - weights.square().sum())) if unbiased else terms

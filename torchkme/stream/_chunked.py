@@ -7,10 +7,10 @@ import torch.distributed as dist
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from torchkme._distributed import LOCAL, Group, reducer_for
 from torchkme._inputs import ArrayLike, check_count, widest_dtype
-from torchkme._out_of_core.rows import Rows, check_alike, resolved_on_rows, spans
-from torchkme.gram import LazyGram, centrable, centred_block, centring_offsets, value_and_gradients, weighted
+from torchkme._out_of_core.medians import resolved_in_parts
+from torchkme._out_of_core.rows import Rows, check_alike, spans
+from torchkme.gram import LOCAL, Group, LazyGram, centring_offsets, reducer_for
 from torchkme.kernels import Kernel
 from torchkme.kernels._arguments import frozen, kernel_or_default
 
@@ -99,7 +99,7 @@ def chunked_hsic(
 
     def grams() -> Iterator[tuple[slice, slice, list[LazyGram]]]:
         for i, j, rows, columns in sweep.blocks(samples, samples):
-            yield i, j, [centrable(kernel(a, b)) for kernel, a, b in zip(kernels, rows, columns, strict=True)]
+            yield i, j, [kernel(a, b).centrable() for kernel, a, b in zip(kernels, rows, columns, strict=True)]
 
     with sweep.bar(n, 2, progress):
         row_sums = sweep.zeros((2, n))
@@ -108,14 +108,14 @@ def chunked_hsic(
                 if i == j:
                     sums[i] += (gram.off_diagonal() if unbiased else gram).sum(1)
                 else:
-                    along_rows, along_columns = _both_sums(gram)
+                    along_rows, along_columns = gram.margins()
                     sums[i] += along_rows
                     sums[j] += along_columns
-        offsets = centring_offsets(sweep.summed(row_sums)[..., None], "distinct" if unbiased else "all")
+        offsets = [centring_offsets(sums[:, None], n, distinct=unbiased) for sums in sweep.summed(row_sums)]
         total = sweep.zeros(())
         for i, j, pair in grams():
             sides = [(part[i],) * 2 if i == j else (part[i], part[j]) for part in offsets]
-            product = centred_block(pair[0], *sides[0]) * centred_block(pair[1], *sides[1])
+            product = pair[0].less_offsets(*sides[0]) * pair[1].less_offsets(*sides[1])
             total += 2 * product.sum() if i != j else (product.off_diagonal() if unbiased else product).sum()
     total = sweep.summed(total) / (n * (n - 3 * unbiased))
     return total if unbiased or not all(kernel.is_conditionally_positive for kernel in kernels) else total.clamp_min(0)
@@ -142,7 +142,7 @@ class _Sweep:
 
     def fixed(self, kernel: Kernel, samples: Sequence[Rows]) -> Kernel:
         """A copy that treats all chunks alike: with one median, and any encoder in eval mode."""
-        return resolved_on_rows(frozen(kernel).to(self.device), samples, self.device)
+        return resolved_in_parts(frozen(kernel).to(self.device), samples, self.device)
 
     def zeros(self, shape: tuple[int, ...]) -> Tensor:
         return torch.zeros(shape, dtype=widest_dtype(self.device), device=self.device)
@@ -175,12 +175,6 @@ class _Sweep:
                 yield i, j, rows, rows if same and i == j else columns
                 self.counter.update(_entries(i, j, same))
             self.counter.update(sum(_entries(i, j, same) for j in wanted) - sum(_entries(i, j, same) for j in ours))
-
-
-def _both_sums(gram: LazyGram) -> list[Tensor]:
-    """The row and column sums from one sweep, as the gradients of ``u' K v`` at ones."""
-    ones = [torch.ones(size, 1, dtype=gram.dtype, device=gram.device) for size in gram.shape]
-    return [sums[:, 0] for sums in value_and_gradients(weighted(gram.terms, *ones), ones)[1:]]
 
 
 def _entries(rows: slice, columns: slice, same: bool) -> int:

@@ -9,7 +9,6 @@ from torch import Tensor
 from torchkme._inputs import ArrayLike, as_comparable, as_sample, check_count, check_finite, check_positive
 from torchkme._out_of_core.rows import Rows
 from torchkme._out_of_core.state import Stateful
-from torchkme.gram import centrable
 from torchkme.kernels import Kernel
 from torchkme.kernels._arguments import frozen, kernel_or_default
 from torchkme.stream._windows import alarm_rows, calibrated_threshold, window_pair_sums, window_sums
@@ -84,7 +83,7 @@ class DriftDetector(Stateful):
             raise ValueError(f"mean_time must be at least two windows, {2 * window} rows, got {mean_time}.")
         check_finite(reference=reference)
         kernel = frozen(kernel_or_default(kernel).resolve(reference))
-        gram = centrable(kernel(reference))
+        gram = kernel(reference).centrable()
         row_sums = gram.off_diagonal().sum(1).double()
         baseline = row_sums.sum() / (n * (n - 1))
         threshold = calibrated_threshold(kernel, reference, row_sums, window, mean_time, seed, progress)
@@ -117,7 +116,7 @@ class DriftDetector(Stateful):
         for chunk in rows.chunks(self.device):
             check_finite(x=chunk)
             chunk, reference = as_comparable(chunk, self.state["reference"], ("x", "the reference"))
-            new_means = centrable(self.kernel(chunk, reference)).mean(1)
+            new_means = self.kernel(chunk, reference).centrable().mean(1)
             recent, means = torch.cat([recent, chunk]), torch.cat([means, new_means])
             parts.append(self._statistics(recent, means))
             recent, means = recent[len(chunk) :].clone(), means[len(chunk) :].clone()

@@ -8,10 +8,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from torchkme._distributed import Group
 from torchkme._inputs import check_positive
 from torchkme._out_of_core.sketches import Sketch
 from torchkme._out_of_core.state import Stateful
+from torchkme.gram import Group
 
 _Self = TypeVar("_Self", bound="Stream")
 _OLDEST_HALF_LIVES = 50  # older rows weigh nothing in float64 totals; the cap avoids slow denormals

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from torchkme.gram import centrable
 from torchkme.kernels import Kernel
 
 _SIMULATED_ALARMS = 400  # fixes their rate to 1 / sqrt(400), or 5%
@@ -34,7 +33,7 @@ def window_pair_sums(kernel: Kernel, before: Tensor, own: Tensor) -> Tensor:
 
 
 def _pair_sums(kernel: Kernel, before: Tensor, own: Tensor) -> Tensor:
-    early, across, late = [centrable(kernel(*pair)).triu() for pair in ((before,), (own, before), (own,))]
+    early, across, late = [kernel(*pair).centrable().triu() for pair in ((before,), (own, before), (own,))]
     entering = late.sum(0).double() + across.sum(1) - across.sum(0)
     return 2 * window_sums(early.sum(1), entering)
 

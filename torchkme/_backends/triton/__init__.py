@@ -39,13 +39,11 @@ class TritonBackend(TiledBackend):
             self._run(product_jobs(plan, len(operands)), [*operands, vectors], [result], dtype)
         return result
 
-    def row_sums(self, plan: Plan, operands: Sequence[Tensor], weights: Tensor | None, dtype: torch.dtype) -> Tensor:
+    def row_sums(self, plan: Plan, operands: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
         if not plan.arguments <= _FUSED:
-            return super().row_sums(plan, operands, weights, dtype)
-        n, _ = plan.matrix_shape(operands)
-        sums = operands[0].new_zeros((len(plan.terms), *plan.batch_shape(operands), n, 1), dtype=dtype)
-        jobs = row_sum_jobs(plan) if weights is None else product_jobs(plan, len(operands), apart=True)
-        self._run(jobs, operands if weights is None else [*operands, weights], [sums], dtype, stacked=True)
+            return super().row_sums(plan, operands, dtype)
+        sums = operands[0].new_zeros((plan.matrix_shape(operands)[0], 1), dtype=dtype)
+        self._run(row_sum_jobs(plan), operands, [sums], dtype)
         return sums
 
     def form(self, plan: Plan, operands: Sequence[Tensor], wanted: Sequence[int], dtype: torch.dtype) -> list[Tensor]:

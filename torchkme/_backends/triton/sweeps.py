@@ -3,6 +3,7 @@
 Sums along the other axis would cross threads, so a gradient on the y side is a sweep of the transposed term.
 """
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
@@ -56,15 +57,14 @@ class Job:
 
 
 @lru_cache(maxsize=1024)
-def product_jobs(plan: Plan, vectors: int, apart: bool = False) -> tuple[Job, ...]:
+def product_jobs(plan: Plan, vectors: int) -> tuple[Job, ...]:
     points = Factor("dot", IDENTITY, None, vectors)
-    outputs = [Output("product", _values(term), term.gain, 1, points) for term in plan.terms]
-    return tuple([_job(term, [(index * apart, outputs[index])]) for index, term in enumerate(plan.terms)])
+    return tuple([_job(term, [(0, Output("product", _values(term), term.gain, 1, points))]) for term in plan.terms])
 
 
 @lru_cache(maxsize=1024)
 def row_sum_jobs(plan: Plan) -> tuple[Job, ...]:
-    return tuple([_job(term, [(i, Output("rows", _values(term), term.gain))]) for i, term in enumerate(plan.terms)])
+    return tuple([_job(term, [(0, Output("rows", _values(term), term.gain))]) for term in plan.terms])
 
 
 @lru_cache(maxsize=1024)
@@ -116,8 +116,9 @@ def _totals(term: Term) -> Iterator[tuple[int | None, Output]]:
         yield factor.metric, Output("metric", (("slope", index), *_values(term, index)), term.gain, 1, factor)
 
 
-def _row_gradients(term: Term, copies: int) -> Iterator[tuple[int | None, Output]]:
-    for index, factor in enumerate(term.factors):
+def _row_gradients(term: Term, sides: int) -> Iterator[tuple[int | None, Output]]:
+    for factor, repeats in Counter(term.factors).items():
+        index, copies = term.factors.index(factor), sides * repeats
         yield factor.x_offset, Output("rows", _values(term, index), term.gain, -copies)
         pull = Output("gaps", (("slope", index), *_values(term, index)), term.gain, copies, factor)
         if factor.argument == "dot":

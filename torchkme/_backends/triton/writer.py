@@ -178,7 +178,7 @@ class Writer:
             return self.column(output.points.y, k)
         if output.reduction == "gaps":
             return self.gap(output.points.x, output.points.y, k)
-        return f"({self.summand(output.points, k, with_metric=False)})"
+        return self.summand(output.points, k, with_metric=False)  # the weight goes first, as the square may overflow
 
     # Weights.
 
@@ -205,7 +205,9 @@ class Writer:
     def _part(self, part: Part) -> tuple[float, str | None]:
         kind, factor = part[0], self.sweep.factors[part[1]]
         if kind == "argument":
-            return 1.0, self.argument(factor, "")
+            largest = torch.finfo(torch.float32).max  # so that a far point's weight of 0 stays 0
+            q = self.argument(factor, "")
+            return 1.0, self.loop.let(f"tl.minimum({q}, {largest!r})") if self.variant.dtype is torch.float32 else q
         if kind in ("cos", "sin"):
             return 1.0, functions.wave(self.loop, kind, self.argument(factor, ""), self.variant.dtype)
         profile, z = profiles.decode(factor.profile), self.profile_input(factor)

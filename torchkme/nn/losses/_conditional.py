@@ -5,10 +5,9 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from torchkme._distributed import Group, reducer_for
 from torchkme._inputs import ArrayLike, as_comparable, as_paired, check_count, working_dtype
 from torchkme.features import pivoted_cholesky
-from torchkme.gram import averaged, multiplied, product, weighted
+from torchkme.gram import Group, reducer_for
 from torchkme.kernels import Kernel
 from torchkme.kernels._arguments import resolved, solvable
 from torchkme.nn._fitted import FittedModule, State, check_ridge
@@ -31,9 +30,9 @@ class Residuals(State):
     intercept: Tensor
 
     def forward(self, y: Tensor, z: Tensor) -> Tensor:
-        at_y = self.kernel_y.blocks(*as_comparable(y, self.landmarks, ("y", "the fitted y")))(0, 1)
-        at_z = self.kernel_z.blocks(*as_comparable(z, self.points, ("z", "the fitted z")))(0, 1)
-        residuals = product(at_y, self.whitening) - product(at_z, self.coefficients) - self.intercept
+        at_y = self.kernel_y.forward(*as_comparable(y, self.landmarks, ("y", "the fitted y")))
+        at_z = self.kernel_z.forward(*as_comparable(z, self.points, ("z", "the fitted z")))
+        residuals = at_y @ self.whitening - at_z @ self.coefficients - self.intercept
         return residuals.to(working_dtype(y, z))
 
 
@@ -92,9 +91,8 @@ class ConditionalIndependenceLoss(FittedModule[Residuals]):
             raise RuntimeError("This ConditionalIndependenceLoss has no regression yet. Call fit(y, z) first.")
         x, y, z = reducer.gather(x=x, y=y, z=z)
         (x, y), (_, z) = as_paired(x, y, min_rows=2), as_paired(x, z, ("x", "z"))
-        residuals = fitted(y, z)
-        pairs = multiplied(self.kernel_x.blocks(x)(0, 0), fitted.kernel_z.blocks(z)(0, 0))
-        return reducer.form(averaged(weighted(pairs, residuals, residuals), distinct=True))
+        pairs = self.kernel_x.gram(x, None, reducer) * fitted.kernel_z.gram(z, None, reducer)
+        return pairs.weighted(fitted(y, z)).average(distinct=True).value()
 
     def _solve(self, y: Tensor, z: Tensor) -> Residuals:
         kernel_y, dtype = resolved(self.kernel_y, y), working_dtype(y, z)

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from torchkme._distributed import Group
 from torchkme._inputs import ArrayLike
+from torchkme.gram import Group
 from torchkme.kernels import Kernel
 from torchkme.kernels._arguments import kernel_or_default
 from torchkme.statistics import cka, dhsic, hsic

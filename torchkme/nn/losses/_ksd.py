@@ -4,8 +4,8 @@ from functools import partial
 
 from torch import Tensor, nn
 
-from torchkme._distributed import Group
 from torchkme._inputs import ArrayLike
+from torchkme.gram import Group
 from torchkme.kernels import Kernel
 from torchkme.kernels._arguments import kernel_or_default
 from torchkme.statistics._ksd import PointFunction, ksd2, score_of

@@ -1,16 +1,19 @@
 """The MMD as a loss, between two batches or between a batch and a fixed reference."""
 
+from collections.abc import Mapping
+
+import torch
 from torch import Tensor
 
-from torchkme._distributed import Group, reducer_for
-from torchkme._inputs import ArrayLike, as_comparable, as_sample, check_count, check_finite, working_dtype
+from torchkme._inputs import ArrayLike, as_comparable, as_sample, as_weights, check_count, check_finite, working_dtype
 from torchkme.embedding import Embedding
-from torchkme.gram import IDENTITY, Factor, Term, averaged, weighted
-from torchkme.kernels import Kernel
+from torchkme.gram import Group, Reducer, reducer_for
+from torchkme.kernels import Gaussian, Kernel, RadialKernel
 from torchkme.kernels._arguments import frozen, kernel_or_default, resolved
 from torchkme.nn._fitted import FittedModule, State
 from torchkme.statistics import mmd2
 
+_SCALES = (1 / 8, 1 / 4, 1 / 2, 1.0)  # chosen by benchmarks/studies/ladders.py
 # As a share of k(x, x). Without it, close landmarks get huge weights of opposite signs, which float32 cannot sum.
 _SHIFT = 1e-6
 
@@ -24,19 +27,33 @@ class Reference(State):
     biased_term: Tensor  # what the reference alone adds to each estimator
     unbiased_term: Tensor
     error: Tensor
+    scales: Tensor | None  # of a radial kernel
+
+    def forward(self, x: ArrayLike, x_weights: ArrayLike | None, unbiased: bool, reducer: Reducer) -> Tensor:
+        x, atoms = as_comparable(as_sample(x, "x", 1 + unbiased), self.atoms, ("x", "the reference"))
+        given = None if x_weights is None else as_weights(x_weights, x, "x_weights", 1 + unbiased)
+        p, q = given and given.probabilities, None if self.weights is None else self.weights / len(atoms)
+        Kxx, Kxy, _ = self.kernel.grams(x, atoms, None, reducer)
+        own = self.unbiased_term if unbiased else self.biased_term
+        total = Kxx.average(p, p, distinct=unbiased) - 2 * Kxy.average(p, q)
+        value = total.plus(own).value(nonnegative=self.kernel.is_conditionally_positive and not unbiased)
+        return value if given is None else given.or_nan(value)
 
 
 class MMDLoss(FittedModule[Reference]):
     """The squared MMD between two samples, or after :meth:`fit` between one sample and a fixed reference.
 
-    For the arguments, see :func:`torchkme.mmd2`.
+    Args:
+        kernel: By default ``Gaussian(scales=(1 / 8, 1 / 4, 1 / 2, 1))``: the mean of Gaussians at those multiples of
+            the median distance. The median alone matches the broad shape of the data and misses its detail.
+        unbiased: As for :func:`torchkme.mmd2`, like ``distributed`` and the weights of a call.
 
     Attributes:
         fitted: After a fit, the reference's ``kernel``, its ``atoms``, and the ``error`` of compressing it: the MMD
             between the landmarks and the whole reference. The root of a biased loss is off by at most that.
 
     Shape:
-        x is (n, d) and y is (m, d). The result is a scalar.
+        x is (n, d), y is (m, d), x_weights is (n,) and y_weights is (m,). The result is a scalar.
 
     Example:
         >>> loss = MMDLoss()
@@ -48,7 +65,8 @@ class MMDLoss(FittedModule[Reference]):
 
     def __init__(self, kernel: Kernel | None = None, *, unbiased: bool = False, distributed: bool = False) -> None:
         super().__init__()
-        self.kernel = kernel_or_default(kernel, own=True)
+        self.kernel = Gaussian(scales=_SCALES) if kernel is None else kernel_or_default(kernel)
+        self._default = [self.kernel if kernel is None else None]  # a list, as an attribute would be a second child
         self.unbiased, self.distributed = unbiased, distributed
 
     def fit(self, reference: ArrayLike, landmarks: int | None = None) -> "MMDLoss":
@@ -68,24 +86,40 @@ class MMDLoss(FittedModule[Reference]):
             self.fitted = frozen(_summarise(self.kernel, as_sample(reference, "reference", 2), landmarks))
         return self
 
-    def forward(self, x: ArrayLike, y: ArrayLike | None = None, group: Group = None) -> Tensor:
+    def forward(
+        self,
+        x: ArrayLike,
+        y: ArrayLike | None = None,
+        group: Group = None,
+        *,
+        x_weights: ArrayLike | None = None,
+        y_weights: ArrayLike | None = None,
+    ) -> Tensor:
         if y is not None:
-            return mmd2(x, y, self.kernel, unbiased=self.unbiased, distributed=self.distributed, group=group)
-        reference, reducer = self.fitted, reducer_for(self.distributed, group)
-        if reference is None:
+            return mmd2(
+                x,
+                y,
+                self.kernel,
+                unbiased=self.unbiased,
+                x_weights=x_weights,
+                y_weights=y_weights,
+                distributed=self.distributed,
+                group=group,
+            )
+        if self.fitted is None:
             raise ValueError("y is None, but this MMDLoss has no reference. Pass y, or call fit(reference) first.")
-        x = as_sample(reducer.gather(x=x)[0], "x", 2 if self.unbiased else 1)
-        x, atoms = as_comparable(x, reference.atoms, ("x", "the reference"))
-        kernel, weights = reference.kernel, reference.weights
-        block, one = kernel.blocks(x, atoms), x.new_ones((1, 1), dtype=working_dtype(x))
-        between = averaged(block(0, 1), -2)
-        if weights is not None:
-            between = weighted(between, one.expand(x.shape[0], 1), weights)
-        own = Term(
-            (Factor("dot", IDENTITY, one, one),), reference.unbiased_term if self.unbiased else reference.biased_term
-        )
-        terms = (*averaged(block(0, 0), 1, self.unbiased), *between, own)
-        return reducer.form(terms, nonnegative=not self.unbiased and kernel.is_conditionally_positive)
+        if y_weights is not None:
+            raise ValueError("y_weights were given without y. A fitted reference has its own weights.")
+        reducer = reducer_for(self.distributed, group)
+        x, x_weights = reducer.gather(x=x, x_weights=x_weights)
+        value: Tensor = self.fitted(x, x_weights, self.unbiased, reducer)
+        return value
+
+    def _fresh_kernel(self, name: str, saved: Mapping[str, Tensor]) -> Kernel:
+        """A reference keeps the scales that it was fitted with. Format 1 recorded none, and its default had one."""
+        if self.kernel is not self._default[0]:
+            return super()._fresh_kernel(name, saved)
+        return Gaussian(scales=saved["scales"].tolist() if "scales" in saved else (1.0,))
 
 
 def _summarise(kernel: Kernel, sample: Tensor, landmarks: int | None) -> Reference:
@@ -105,6 +139,7 @@ def _summarise(kernel: Kernel, sample: Tensor, landmarks: int | None) -> Referen
         biased_term=norm,
         unbiased_term=norm + (unbiased - biased),
         error=(norm - 2 * inner + biased).clamp_min(0).sqrt(),
+        scales=torch.tensor(kernel.scales, dtype=biased.dtype) if isinstance(kernel, RadialKernel) else None,
     )
 
 

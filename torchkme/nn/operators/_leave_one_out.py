@@ -12,6 +12,7 @@ from torchkme._inputs import check_finite
 from torchkme.features import pivoted_cholesky
 from torchkme.gram import LazyGram, spread_rows
 from torchkme.kernels import Kernel, RadialKernel
+from torchkme.kernels._arguments import resolved
 
 _ROWS = 1000  # the decompositions take cubic time
 _STRETCHES = (1.0, 0.5, 0.25, 2.0)  # of the median; a tie goes to the first
@@ -40,8 +41,8 @@ def choose(kernel: Kernel, x: Tensor, y: Tensor, center: bool, kernel_y: Kernel 
 
 
 def _stretched(kernel: Kernel, x: Tensor, stretch: float) -> Kernel:
-    """``kernel.resolve(x)``, with each median times ``stretch``."""
-    result, parts = kernel.resolve(x), dict(kernel.named_modules(remove_duplicate=False))
+    """The kernel with each of its medians taken on x, times ``stretch``."""
+    result, parts = resolved(kernel, x), dict(kernel.named_modules(remove_duplicate=False))
     for name, part in result.named_modules():
         if isinstance(part, RadialKernel) and part.base_bandwidth is not None and not parts[name].is_resolved:
             part.base_bandwidth = part.base_bandwidth * stretch

@@ -9,7 +9,7 @@ from torch import Tensor
 from torchkme._inputs import ArrayLike, as_comparable, widest_dtype, working_dtype
 from torchkme._numerics import safe_sqrt
 from torchkme.embedding import Embedding
-from torchkme.gram import LazyGram, weighted
+from torchkme.gram import LazyGram
 from torchkme.kernels import Kernel
 from torchkme.nn._fitted import State
 from torchkme.solvers import Inverse, Solver
@@ -95,7 +95,7 @@ class ExactRegression:
         gram, self.roots = kernel(x), None if importance is None else safe_sqrt(importance)[:, None]
         self.dtype = gram.dtype
         if self.roots is not None:
-            gram = LazyGram(weighted(gram.terms, self.roots, self.roots), gram.positive_definite)
+            gram = gram.weighted(self.roots)
         self.inverse = Inverse(gram, shift, solver, keep_wide=True)
 
     def fit(self, targets: Tensor) -> Function:

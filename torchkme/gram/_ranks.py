@@ -6,7 +6,7 @@ of the sum of all ranks' objectives, and DDP's averaging turns that into the gra
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -14,39 +14,18 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import pad
 
-from torchkme._backends.terms import to_slots, to_tensors
+from torchkme._backends.terms import Term, Terms
 from torchkme._inputs import ArrayLike, as_sample, as_tensor, to_widest, working_dtype
 from torchkme._numerics import clamp_rounding
-from torchkme.gram import LazyGram, Term, Terms, form, product, restricted, row_sums, with_shortcut
-from torchkme.gram._reductions import weights_or_ones
+from torchkme.gram._algebra import has_formula, mapped, restricted
+from torchkme.gram._lazy import LazyGram
+from torchkme.gram._reductions import LOCAL, Reducer
 
 Group: TypeAlias = "dist.ProcessGroup | None"
 
 
-class Reducer:
-    """Where an estimator's reductions run. This one does them all in the calling process."""
-
-    def gather(self, **paired: Any) -> Sequence[Any]:
-        """The whole batch of each argument. They have one row per example, or are None."""
-        return tuple(paired.values())
-
-    def form(self, terms: Sequence[Term], nonnegative: bool = False) -> Tensor:
-        return form(terms, nonnegative)
-
-    def product(self, terms: Sequence[Term], vectors: Tensor) -> Tensor:
-        return product(terms, vectors)
-
-    def row_sums(self, terms: Sequence[Term], weights: Tensor | None = None) -> Tensor:
-        return row_sums(terms, weights)
-
-    def with_shortcut(self, formula: Callable[..., Tensor], shortcut: Callable[..., Any], *matrices: Terms) -> Tensor:
-        return with_shortcut(formula, shortcut, *matrices)
-
-
-LOCAL = Reducer()
-
-
 def reducer_for(distributed: bool, group: Group) -> Reducer:
+    """For the matrices of one call of a loss: ``gather`` its samples, then give it to ``Kernel.grams``."""
     if not distributed:
         if group is not None:
             raise ValueError(f"group is {group}, but distributed is False. Pass distributed=True to use it.")
@@ -95,22 +74,17 @@ class _SharedReducer(Reducer):
         return [whole.get(name) for name in paired]
 
     @torch._disable_dynamo
-    def form(self, terms: Sequence[Term], nonnegative: bool = False) -> Tensor:
-        value = self._sum(form([part for term in self._agreed(terms) for part in self._share(term)]))
-        return clamp_rounding(value) if nonnegative else value
+    def form(self, terms: Terms, nonnegative: bool = False, stationary: Sequence[Tensor] = ()) -> Tensor:
+        # Only the sum over ranks is stationary, and no rank's share.
+        value = self._sum(LOCAL.form(tuple([part for term in self._agreed(terms) for part in self._share(term)])))
+        return clamp_rounding(value) if nonnegative and not has_formula(terms) else value
 
     @torch._disable_dynamo
-    def product(self, terms: Sequence[Term], vectors: Tensor) -> Tensor:
+    def product(self, terms: Terms, vectors: Tensor) -> Tensor:
         matrix = LazyGram(self._agreed(terms))
         start, stop = self._even_rows(matrix.shape[0])
-        strips = [part for term in matrix.terms for part in _strip(term, start, stop)]
-        return self._joined(product(strips, vectors.roll(-start, 0))[: stop - start], start, matrix.shape[0])
-
-    def row_sums(self, terms: Sequence[Term], weights: Tensor | None = None) -> Tensor:
-        return torch.stack([self.product([term], weights_or_ones(term, weights)) for term in terms])
-
-    def with_shortcut(self, formula: Callable[..., Tensor], shortcut: Callable[..., Any], *matrices: Terms) -> Tensor:
-        return formula(*matrices)
+        strips = tuple([part for term in matrix.terms for part in _strip(term, start, stop)])
+        return self._joined(LOCAL.product(strips, vectors.roll(-start, 0))[: stop - start], start, matrix.shape[0])
 
     def _sum(self, tensor: Tensor) -> Tensor:
         total: Tensor = _SumOverRanks.apply(tensor, self.group)
@@ -133,7 +107,7 @@ class _SharedReducer(Reducer):
                 )
         return table[:, 0, 0].tolist()
 
-    def _agreed(self, terms: Sequence[Term]) -> Terms:
+    def _agreed(self, terms: Terms) -> Terms:
         """Averages what is learned over the ranks. A bandwidth so gets its whole gradient, in DDP or not."""
 
         def averaged(operand: Tensor) -> Tensor:
@@ -141,8 +115,7 @@ class _SharedReducer(Reducer):
                 return operand
             return (self._sum(to_widest(operand)) / self.size).to(operand.dtype)
 
-        slots, operands = to_slots(terms)
-        return to_tensors(slots, [averaged(operand) for operand in operands])
+        return mapped(terms, averaged)
 
     def _even_rows(self, n: int) -> tuple[int, int]:
         return n * self.rank // self.size, n * (self.rank + 1) // self.size
