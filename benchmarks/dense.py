@@ -28,8 +28,8 @@ def radial(profile: Callable[[Tensor], Tensor]) -> Gram:
 
 
 def median(sample: Tensor, rows: int = 384) -> Tensor:
-    """On a subsample of the size that torchkme uses."""
-    return torch.pdist(sample.detach()[:: -(-len(sample) // rows)]).median()
+    """On a subsample of the smallest size that torchkme uses. It has a gradient if the sample has."""
+    return torch.pdist(sample[:: -(-len(sample) // rows)]).median()
 
 
 def centre(gram: Tensor) -> Tensor:

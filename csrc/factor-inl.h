@@ -50,6 +50,7 @@ class FactorBlock {
     slopes = own_slope_ ? raw_ : slopes_;
   }
 
+  int repeats() const { return factor_.repeats; }
   bool needs_slopes() const { return x_.needs_slopes() || y_.needs_slopes() || metric_gradient_; }
   bool needs_slopes(bool on_y) const { return (on_y ? y_ : x_).needs_slopes(); }
   bool needs_offset_sums(bool on_y) const { return bool((on_y ? y_ : x_).offset_sums); }

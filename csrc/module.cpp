@@ -1,33 +1,22 @@
-// Python bindings. torchkme/_backends/cpu.py is the only caller, and vouches for every pointer and shape.
+// Python bindings: NumPy arrays in, new NumPy arrays out. Every shape is checked here, before any sweep reads it.
+#include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <algorithm>
+#include <stdexcept>
 #include <string>
 #include <utility>
 
+#include "arrays.h"
 #include "median.h"
 #include "problem.h"
-
-namespace py = pybind11;
+#include "shapes.h"
 
 namespace kme {
 namespace {
 
-using Sizes = std::vector<std::int64_t>;
-using Descriptions = std::vector<std::pair<std::uintptr_t, Sizes>>;  // the address and shape of contiguous tensors
 using Numbers = std::vector<double>;
-
-// Scalars and vectors count as one row.
-std::vector<Array> arrays(const Descriptions& descriptions, bool batched) {
-  std::vector<Array> result;
-  result.reserve(descriptions.size());
-  for (const auto& [address, shape] : descriptions) {
-    const std::size_t axes = shape.size() - batched;
-    const std::int64_t rows = axes > 1 ? shape[batched] : 1, width = axes > 0 ? shape.back() : 1;
-    result.push_back({address, rows * width, rows, width});
-  }
-  return result;
-}
 
 Target find_target([[maybe_unused]] const std::string& instruction_set) {
 #if defined(__x86_64__)
@@ -42,36 +31,110 @@ void check_signals() {
   if (PyErr_CheckSignals() != 0) throw py::error_already_set();
 }
 
+py::dtype real(bool is_double) { return is_double ? py::dtype::of<double>() : py::dtype::of<float>(); }
+
+bool contains(const std::vector<int>& slots, int slot) {
+  return std::find(slots.begin(), slots.end(), slot) != slots.end();
+}
+
 class Core {
  public:
-  Core(const std::string& instruction_set, std::uintptr_t parallel_for)
-      : target_(find_target(instruction_set)), parallel_for_(reinterpret_cast<ParallelFor>(parallel_for)) {}
+  Core(const std::string& instruction_set, std::uintptr_t parallel_for, py::function thread_count)
+      : target_(find_target(instruction_set)),
+        parallel_for_(reinterpret_cast<ParallelFor>(parallel_for)),
+        thread_count_(std::move(thread_count)) {}
 
-  // Without a batch axis there are no batch strides.
-  template <Reduction kReduction>
-  void reduce(const Program& program, const Descriptions& operands, const Descriptions& results,
-              const Sizes& batch_strides, bool is_double, int threads) const {
-    const bool batched = !batch_strides.empty();
-    Call call{kReduction, program, arrays(operands, batched), arrays(results, batched),
-              batched ? results[0].second[0] : 1};
-    for (std::size_t i = 0; i < batch_strides.size(); ++i) call.operands[i].batch_stride = batch_strides[i];
-    target_.reduce[is_double](call, {parallel_for_, threads, check_signals});
+  py::list form(const Program& program, bool is_double, std::int64_t batch, const py::list& operands) const {
+    Arrays arrays(batch);
+    Call call = read(Reduction::kForm, program, is_double, batch, operands, operands.size(), arrays);
+    checked_shape(program, call.operands, call.reduction);
+    call.results.push_back(arrays.make({}, real(is_double)));
+    for (const int slot : program.wanted) call.results.push_back(arrays.make(arrays.shape_of(slot), real(is_double)));
+    run(call, is_double);
+    return arrays.results;
   }
 
-  void fourier_sums(const Descriptions& descriptions, bool is_double, int threads) const {
-    const std::vector<Array> all = arrays(descriptions, false);
-    const Array weights = all.size() > 4 ? all[4] : Array{};
-    target_.fourier_sums[is_double]({all[0], all[1], all[2], all[3], weights}, {parallel_for_, threads, check_signals});
+  // The last operand is the vectors.
+  py::object product(const Program& program, bool is_double, std::int64_t batch, const py::list& operands) const {
+    if (operands.empty()) throw std::invalid_argument("A product needs vectors.");
+    Arrays arrays(batch);
+    Call call = read(Reduction::kProduct, program, is_double, batch, operands, operands.size() - 1, arrays);
+    return multiply(call, arrays.read(operands[operands.size() - 1], is_double), is_double, arrays);
   }
 
-  void median_gaps(const Descriptions& sorted_and_pairs, int threads) const {
-    const std::vector<Array> both = arrays(sorted_and_pairs, false);
-    kme::median_gaps(both[0], both[1], {parallel_for_, threads, check_signals});
+  py::object row_sums(const Program& program, bool is_double, std::int64_t batch, const py::list& operands) const {
+    Arrays arrays(batch);
+    Call call = read(Reduction::kProduct, program, is_double, batch, operands, operands.size(), arrays);
+    const std::int64_t m = checked_shape(program, call.operands, call.reduction).columns;
+    const std::vector<double> wide(is_double ? m : 0, 1);
+    const std::vector<float> narrow(is_double ? 0 : m, 1);
+    const void* ones = is_double ? static_cast<const void*>(wide.data()) : narrow.data();
+    return multiply(call, {reinterpret_cast<std::uintptr_t>(ones), 0, m, 1}, is_double, arrays);
+  }
+
+  py::object dense(const Program& program, bool is_double, std::int64_t batch, const py::list& operands) const {
+    Arrays arrays(batch);
+    Call call = read(Reduction::kDense, program, is_double, batch, operands, operands.size(), arrays);
+    const Shape shape = checked_shape(program, call.operands, call.reduction);
+    call.results.push_back(arrays.make({shape.columns, shape.rows}, real(is_double)));
+    run(call, is_double);
+    return arrays.results[0];
+  }
+
+  py::object fourier_sums(py::handle points, py::handle origin, py::handle frequencies, py::handle weights,
+                          bool is_double) const {
+    Arrays arrays(kUnbatched);
+    FourierCall call{{}, arrays.read(points, is_double), arrays.read(origin, is_double),
+                     arrays.read(frequencies, is_double), weights.is_none() ? Array{} : arrays.read(weights, is_double)};
+    require_shape(call.origin, 1, std::max<std::int64_t>(call.points.width, 1), "origin");
+    require_shape(call.frequencies, call.frequencies.rows, call.points.width, "frequencies");
+    if (!weights.is_none()) require_shape(call.weights, 1, call.points.rows, "weights");
+    call.totals = arrays.make({2, call.frequencies.rows}, real(true));
+    std::fill_n(call.totals.row<double>(0), 2 * call.frequencies.rows, 0.0);
+    without_gil([&](const Threads& threads) { target_.fourier_sums[is_double](call, threads); });
+    return arrays.results[0];
+  }
+
+  py::object median_gaps(py::handle sorted) const {
+    Arrays arrays(kUnbatched);
+    const Array values = arrays.read(sorted, true), pairs = arrays.make({values.rows, 2}, py::dtype::of<std::int64_t>());
+    without_gil([&](const Threads& threads) { kme::median_gaps(values, pairs, threads); });
+    return arrays.results[0];
   }
 
  private:
+  static Call read(Reduction reduction, const Program& program, bool is_double, std::int64_t batch,
+                   const py::list& operands, std::size_t count, Arrays& arrays) {
+    Call call{reduction, program, {}, {}, batch == kUnbatched ? 1 : batch};
+    call.operands.reserve(count + 1);
+    for (std::size_t slot = 0; slot < count; ++slot)
+      call.operands.push_back(arrays.read(operands[slot], is_double || contains(program.parameters, slot)));
+    return call;
+  }
+
+  py::object multiply(Call& call, const Array& vectors, bool is_double, Arrays& arrays) const {
+    const Shape shape = checked_shape(call.program, call.operands, call.reduction);
+    require_shape(vectors, shape.columns, vectors.width, "vectors");
+    call.operands.push_back(vectors);
+    call.results.push_back(arrays.make({shape.rows, vectors.width}, real(is_double)));
+    run(call, is_double);
+    return arrays.results[0];
+  }
+
+  void run(const Call& call, bool is_double) const {
+    without_gil([&](const Threads& threads) { target_.reduce[is_double](call, threads); });
+  }
+
+  template <class Work>
+  void without_gil(const Work& work) const {
+    const Threads threads{parallel_for_, thread_count_().cast<int>(), check_signals};
+    const py::gil_scoped_release released;
+    work(threads);
+  }
+
   Target target_;
   ParallelFor parallel_for_;
+  py::function thread_count_;
 };
 
 }  // namespace
@@ -97,16 +160,19 @@ PYBIND11_MODULE(_simd, module) {
   py::class_<MaternForm>(module, "MaternForm").def(py::init<Numbers, int>());
   py::class_<Profile>(module, "Profile")
       .def(py::init<Family, double, double, Numbers, Numbers, MaternForm, MaternForm>());
-  py::class_<Factor>(module, "Factor").def(py::init<Argument, Profile, int, int, int, int, int, int, int>());
+  py::class_<Factor>(module, "Factor").def(py::init<Argument, Profile, int, int, int, int, int, int, int, int>());
   py::class_<Term>(module, "Term").def(py::init<std::vector<Factor>, int, double, Pairs, int, bool>());
-  py::class_<Program>(module, "Program").def(py::init<std::vector<Term>, std::vector<int>, std::vector<int>>());
+  using Slots = std::vector<int>;
+  py::class_<Program>(module, "Program").def(py::init<std::vector<Term>, Slots, Slots, Slots>());
 
-  const py::call_guard<py::gil_scoped_release> without_gil;
+  module.attr("UNBATCHED") = kUnbatched;
+  module.def("view_of", view_of);
   py::class_<Core>(module, "Core")
-      .def(py::init<std::string, std::uintptr_t>())
-      .def("product", &Core::reduce<Reduction::kProduct>, without_gil)
-      .def("form", &Core::reduce<Reduction::kForm>, without_gil)
-      .def("dense", &Core::reduce<Reduction::kDense>, without_gil)
-      .def("fourier_sums", &Core::fourier_sums, without_gil)
-      .def("median_gaps", &Core::median_gaps, without_gil);
+      .def(py::init<std::string, std::uintptr_t, py::function>())
+      .def("form", &Core::form)
+      .def("product", &Core::product)
+      .def("row_sums", &Core::row_sums)
+      .def("dense", &Core::dense)
+      .def("fourier_sums", &Core::fourier_sums)
+      .def("median_gaps", &Core::median_gaps);
 }

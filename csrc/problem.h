@@ -32,6 +32,7 @@ struct Factor {
   Argument argument;
   Profile profile;
   int x, y, metric, u, v, x_offset, y_offset;
+  int repeats;  // how often it stands in its term; it is evaluated once
 };
 
 struct Term {
@@ -46,7 +47,8 @@ struct Term {
 struct Program {
   std::vector<Term> terms;
   std::vector<int> wanted;  // the slots whose gradients a form returns
-  std::vector<int> points;  // the slots in the call's dtype; metrics and gains are float64
+  std::vector<int> points;  // the slots in the call's dtype
+  std::vector<int> parameters;  // those of metrics and gains, which are float64
 };
 
 // A batch of row-major matrices.

@@ -45,7 +45,7 @@ class BlockSweep {
     } else if (call.reduction == Reduction::kForm) {
       outputs.totals[0].add(block.batch, 0, scale_ * gain_ * sum_);
       if (Totals* gain = outputs.gradients[block.term->gain]) gain->add(block.batch, 0, scale_ * sum_);
-      for (const FactorBlock<T>& factor : factors_) factor.commit(scale_ * gain_);
+      for (const FactorBlock<T>& factor : factors_) factor.commit(scale_ * gain_ * factor.repeats());
     }
   }
 
@@ -68,12 +68,13 @@ class BlockSweep {
     y_sums_ = zero_panels<T>(scratch, block.y, vectors.width);
   }
 
-  // `tile`, if any, times the values of all factors but `skipped`.
+  // `tile`, if any, times the values of all factors, with `skipped` once less.
   const T* product(const T* tile = nullptr, const FactorBlock<T>* skipped = nullptr) {
     for (const FactorBlock<T>& factor : factors_) {
-      if (&factor == skipped) continue;
-      if (tile) multiply_tiles(tile, factor.values, product_, region_.rows);
-      tile = tile ? product_ : factor.values;
+      for (int left = factor.repeats() - (&factor == skipped); left > 0; --left) {
+        if (tile) multiply_tiles(tile, factor.values, product_, region_.rows);
+        tile = tile ? product_ : factor.values;
+      }
     }
     if (tile) return tile;
     std::fill(product_, product_ + kTileSize, T(1));
@@ -90,7 +91,7 @@ class BlockSweep {
   void add_form() {
     const int copies = mirrored_ ? 2 : 1;
     sum_ +=
-        copies * (factors_.size() == 1 ? sum_tile(factors_[0].values, region_.rows)
+        copies * (factors_.size() == 1 && factors_[0].repeats() == 1 ? sum_tile(factors_[0].values, region_.rows)
                                        : dot_tiles(factors_[0].values, product(nullptr, &factors_[0]), region_.rows));
     // A diagonal tile of a symmetric term is its own transpose, so its x side is all of it.
     const int sides = block.term->symmetric && !mirrored_ ? 1 : 2;

@@ -137,7 +137,7 @@ class Weights(NamedTuple):
         return value if self.is_empty is None else value.masked_fill(self.is_empty, torch.nan)
 
 
-def as_weights(weights: ArrayLike | None, sample: Tensor, name: str, min_rows: int = 1) -> Weights:
+def as_weights(weights: ArrayLike | None, sample: Any, name: str, min_rows: int = 1) -> Weights:
     """None gives all rows the same weight."""
     weights = sample.new_ones(sample.shape[0]) if weights is None else as_tensor(weights)
     if weights.shape != sample.shape[:1]:

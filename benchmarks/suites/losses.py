@@ -61,10 +61,23 @@ def gaussian_mmd(
 
 def median_mmd(n: int, d: int, device: torch.device) -> Contenders:
     def twin(x: Tensor, y: Tensor) -> Tensor:
-        return dense.mmd2(dense.gaussian(dense.median(torch.cat([x, y]))), x, y)
+        return dense.mmd2(dense.gaussian(dense.median(torch.cat([x, y]).detach()), ours.kernel.scales), x, y)
 
-    x, y = two_samples(n, d, device)
-    return {OURS: dense.step(kme.mmd2, x, y), **dense.eager_and_compiled(twin, x, y)}
+    (x, y), ours = two_samples(n, d, device), kme.nn.MMDLoss()
+    return {OURS: dense.step(ours, x, y), **dense.eager_and_compiled(twin, x, y)}
+
+
+def median_hsic(n: int, d: int, device: torch.device) -> Contenders:
+    def twin(x: Tensor, y: Tensor) -> Tensor:
+        return dense.hsic(dense.gaussian(dense.median(x)), dense.gaussian(dense.median(y)), x, y)
+
+    x, y = paired_samples(n, d, 1, device)
+    return {OURS: dense.step(kme.nn.HSICLoss(), x, y), **dense.eager_and_compiled(twin, x, y)}
+
+
+def median_per_feature(n: int, d: int, device: torch.device) -> Contenders:
+    x = torch.randn(n, d, device=device)
+    return {OURS: lambda: kernels.Gaussian("median_per_feature").resolve(x).bandwidth}
 
 
 def other_mmd(name: str, n: int, d: int, device: torch.device) -> Contenders:
@@ -100,12 +113,12 @@ def cases(device: torch.device) -> Iterator[Case]:
         (128, 16, 2, both),
         (512, 128, 1.7, both),
         (4096, 3, 40, both),
-        (4096, 64, 3, both),
+        (4096, 64, 4, both),
         (4096, 512, 1.6, ("dense",)),
     ]:
         yield Case(f"MMD n={n} d={d}", partial(gaussian_mmd, n, d, device, peers=peers), target)
     yield Case("MMD n=4096 d=64, five bandwidths", partial(gaussian_mmd, 4096, 64, device, (0.25, 0.5, 1, 2, 4)), 3)
-    yield Case("HSIC n=4096 d=64 and 8", partial(dependence, "HSIC", 4096, 64, 8, device), 4)
+    yield Case("HSIC n=4096 d=64 and 8", partial(dependence, "HSIC", 4096, 64, 8, device), 5)
     for n, d in [(33, 5), (1001, 9), (2500, 37), (257, 1025)]:
         yield Case(f"MMD n={n} d={d}", partial(gaussian_mmd, n, d, device))
     for dtype, tolerance in [(torch.float64, 1e-9), (torch.bfloat16, 1e-2)]:
@@ -114,11 +127,13 @@ def cases(device: torch.device) -> Iterator[Case]:
         )
     for n, d in [(128, 16), (2048, 64)]:
         # Subsamples differ, so the two medians do too.
-        yield Case(f"MMD n={n} d={d}, median", partial(median_mmd, n, d, device), tolerance=0.05)
+        yield Case(f"MMDLoss n={n} d={d}, defaults", partial(median_mmd, n, d, device), tolerance=0.05)
+    yield Case("HSICLoss n=128 d=32 and 1, defaults", partial(median_hsic, 128, 32, device))
+    yield Case("median_per_feature n=1000 d=10000", partial(median_per_feature, 1000, 10_000, device))
     for name in OTHER_KERNELS:
         yield Case(f"MMD n=2048 d=32, {name}", partial(other_mmd, name, 2048, 32, device), tolerance=5e-3)
-    for name, n, d, e in [("HSIC", 128, 16, 1), ("CKA", 128, 16, 16), ("CKA", 2048, 64, 64)]:
-        yield Case(f"{name} n={n} d={d} and {e}", partial(dependence, name, n, d, e, device))
+    for name, n, d, e, target in [("HSIC", 128, 16, 1, 1.5), ("CKA", 128, 16, 16, 1.2), ("CKA", 2048, 64, 64, None)]:
+        yield Case(f"{name} n={n} d={d} and {e}", partial(dependence, name, n, d, e, device), target)
     for n, d in [(128, 512), (4096, 64)]:
         yield Case(f"CKA n={n} d={d}, Linear", partial(linear_cka, n, d, device))
     for name in ("mmd2", "hsic"):

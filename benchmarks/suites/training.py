@@ -98,7 +98,7 @@ def deep_mmd(n: int, device: torch.device) -> Contenders:
 
 def running_median_mmd(n: int, device: torch.device) -> Contenders:
     def twin(x: Tensor, y: Tensor) -> Tensor:
-        running.lerp_(dense.median(torch.cat([x, y])), 0.1)
+        running.lerp_(dense.median(torch.cat([x, y]).detach()), 0.1)
         return dense.mmd2(dense.gaussian(running.clone()), x, y)
 
     x, y = two_samples(n, WIDTH, device)

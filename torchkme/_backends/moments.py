@@ -19,6 +19,8 @@ from torchkme._backends.terms import Factor, Plan, Term, encode, plan_of, term_s
 from torchkme._backends.tiled import TiledBackend
 from torchkme._inputs import widest_dtype
 
+_FIXED_COST = 2**22  # the multiply-adds that a sweep does while the calls here start
+
 
 class _Side(NamedTuple):
     """A or B, and for each operand in it: the slot, and its gradient given that in the matrix."""
@@ -47,6 +49,8 @@ class MomentBackend(TiledBackend):
     @without_autocast
     def form(self, plan: Plan, operands: Sequence[Tensor], wanted: Sequence[int], dtype: torch.dtype) -> list[Tensor]:
         terms, rest = _divided(plan, tuple([_is_cheaper(term, operands, 1) for term in plan.terms]))
+        if not terms:
+            return self.sweeps.form(plan, operands, wanted, dtype)
         sums: dict[int | None, list[Tensor]] = {slot: [] for slot in (None, *wanted)}
         for term in terms:
             _add_form(sums, term, operands, _precision(term, operands, dtype))
@@ -66,7 +70,7 @@ def _is_cheaper(term: Term, operands: Sequence[Tensor], columns: int) -> bool:
     if min(n, m) == 0 or (term.pairs == "distinct" and n != m):
         return False
     others = math.prod(widths) // max(widths) * columns
-    return others == 1 or others * max(widths) * (n + m) <= n * m * (sum(widths) + columns)
+    return _is_lone(term, operands) or others * max(widths) * (n + m) + _FIXED_COST <= n * m * (sum(widths) + columns)
 
 
 def _width(factor: Factor, operands: Sequence[Tensor]) -> int:
@@ -74,8 +78,12 @@ def _width(factor: Factor, operands: Sequence[Tensor]) -> int:
 
 
 def _precision(term: Term, operands: Sequence[Tensor], dtype: torch.dtype) -> torch.dtype:
-    is_lone = sum(operands[factor.x].shape[-1] > 1 for factor in term.factors) <= 1
-    return widest_dtype(operands[0].device) if is_lone else dtype
+    return widest_dtype(operands[0].device) if _is_lone(term, operands) else dtype
+
+
+def _is_lone(term: Term, operands: Sequence[Tensor]) -> bool:
+    """Whether it is one linear kernel, with no more than a weight for each row and column."""
+    return sum(operands[factor.x].shape[-1] > 1 for factor in term.factors) <= 1
 
 
 @lru_cache(maxsize=1024)
@@ -146,9 +154,10 @@ def _add_form(sums: dict[int | None, list[Tensor]], term: Term, operands: Sequen
     if term.gain is not None and term.gain in sums:
         sums[term.gain].append(total[..., 0, 0] * term.scale(*term_shape(term, operands)))
 
+    is_square = term.factors == term.factors[:1] * 2  # whose two factors have the same gradient
     for side in (0,) if is_symmetric else (0, 1):  # in a symmetric term, each point is on both sides
-        own, weight = sides[side], multiplier * (2 if is_symmetric else 1)
-        for index, pair in enumerate(factors):
+        own, weight = sides[side], multiplier * (2 if is_symmetric else 1) * (2 if is_square else 1)
+        for index, pair in enumerate(factors[:1] if is_square else factors):
             if parts := [part for part in pair[side].pullbacks if part[0] in sums]:
                 gradient = _side_gradient(own, index, narrow[-side], moments[side - 1] * weight)
                 if is_distinct:

@@ -127,17 +127,38 @@ def pack(terms: Sequence[Term], others: Sequence[Tensor] = ()) -> tuple[tuple[An
     One tensor gets one slot, which is how backends see symmetry. Written flat, as it is on every call's path.
     """
     identify = _position_finder() if torch.compiler.is_compiling() else id  # Dynamo cannot take a tensor's id
-    found: dict[int, tuple[int, Tensor]] = {}
+    slots: dict[int, int] = {}
+    operands: list[Tensor] = []
+
+    def slot(tensor: Tensor) -> int:
+        position = slots.setdefault(identify(tensor), len(operands))
+        if position == len(operands):
+            operands.append(tensor)
+        return position
+
     rows = []
-    for factors, gain, *settings in terms:
-        packed = []
-        for argument, profile, *tensors in factors:
-            slots = [t if t is None else found.setdefault(identify(t), (len(found), t))[0] for t in tensors]
-            packed.append((argument, profile, *slots))
-        gain = gain if gain is None else found.setdefault(identify(gain), (len(found), gain))[0]
-        rows.append((tuple(packed), gain, *settings))
-    of_others = tuple([found.setdefault(identify(t), (len(found), t))[0] for t in others])
-    return tuple(rows), [tensor for _, tensor in found.values()], of_others
+    for factors, gain, coefficient, pairs, mean in terms:
+        packed: list[tuple[Any, ...]] = []
+        for argument, profile, x, y, metric, u, v, x_offset, y_offset in factors:
+            if x is not None and y is not None and u is None and x_offset is None:  # nearly every factor
+                packed.append(
+                    (
+                        argument,
+                        profile,
+                        slot(x),
+                        slot(y),
+                        None if metric is None else slot(metric),
+                        None,
+                        None,
+                        None,
+                        None,
+                    )
+                )
+            else:
+                given = (x, y, metric, u, v, x_offset, y_offset)
+                packed.append((argument, profile, *[None if tensor is None else slot(tensor) for tensor in given]))
+        rows.append((tuple(packed), None if gain is None else slot(gain), coefficient, pairs, mean))
+    return tuple(rows), operands, tuple([slot(tensor) for tensor in others]) if others else ()
 
 
 def _position_finder() -> Callable[[Tensor], int]:

@@ -31,6 +31,8 @@ class TiledBackend:
     Operands have at most one batch axis, any strides and any floating dtype.
     """
 
+    takes_arrays = False  # whether it also has array_of and on_arrays, for NumPy
+
     def describe(self) -> str:
         return "available"
 

@@ -6,10 +6,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from torchkme._autograd import is_readable
 from torchkme._backends.profiles import IDENTITY, ZERO, homogeneous_power
 from torchkme._backends.terms import Factor, Pairs, Term, Terms
 from torchkme._inputs import to_widest, working_dtype
-from torchkme._numerics import nearest_power_of_two
+from torchkme._numerics import is_moderate, nearest_power_of_two
 
 
 def scaled(terms: Terms, gain: Tensor) -> Terms:
@@ -70,23 +71,29 @@ def has_formula(terms: Terms) -> bool:
     return any(factor.argument == "formula" for term in terms for factor in term.factors)
 
 
-def in_own_units(terms: Terms) -> tuple[Terms, Tensor | float]:
-    """Terms whose entries are near 1 or below, and the constant that they were divided by.
+def in_own_units(terms: Terms) -> tuple[Terms, Tensor | float] | None:
+    """Terms whose entries are of moderate size, and the constant that they were divided by; None for no change.
 
     Only a lone term can shed its gain, and only a power of a dot product the size of its points.
     """
-    if len(terms) > 1 or (terms[0].gain is None and all(factor.argument != "dot" for factor in terms[0].factors)):
-        return terms, 1.0
-    (term,), factors = terms, []
-    unit = 1.0 if term.gain is None else term.gain.detach()
+    term = terms[0]
+    if len(terms) > 1 or (term.gain is None and "dot" not in [factor.argument for factor in term.factors]):
+        return None
+    unit, factors = 1.0 if term.gain is None else to_widest(term.gain.detach()), []
     gain = None if term.gain is None else term.gain / unit
     for factor in term.factors:
         degree = 2 * homogeneous_power(factor.profile) if factor.argument == "dot" and factor.x_offset is None else 0
-        if degree:
-            size = nearest_power_of_two(to_widest(torch.stack(factor.x.detach().aminmax()).abs().amax()))
+        points = factor.x.detach()
+        if degree and not (is_readable(points) and _are_moderate(points, degree)):
+            size = nearest_power_of_two(to_widest(points.abs().amax()))
             factor, unit = factor.map(once_each(partial(_divided, size=size))), unit * size**degree
         factors.append(factor)
     return (Term(tuple(factors), gain, *term[2:]),), unit
+
+
+def _are_moderate(points: Tensor, degree: float) -> bool:
+    typical = torch.linalg.vector_norm(points, dtype=working_dtype(points)).item() / points.shape[0] ** 0.5
+    return is_moderate(typical) and is_moderate(typical**degree)
 
 
 def _divided(points: Tensor, size: Tensor) -> Tensor:

@@ -87,11 +87,11 @@ def _offsets_of(term: Term, weights: Tensor | None, distinct: bool, reducer: Red
 
 
 def about_origin(matrices: Sequence[Terms], weights: Tensor | None) -> list[Terms]:
-    """The blocks of one kernel, with the points of each linear term moved by the same constant: the first's mean."""
+    """The blocks of one kernel, with the points of each linear term moved by the same constant."""
     moved = [list(terms) for terms in matrices]
     for index, term in enumerate(matrices[0]):
         if _tiles_can_centre(term) and term.factors[0].is_linear():
-            origin = _mean(_floating(term.factors[0].x), weights).detach()
+            origin = _origin(term.factors[0].x, weights)
             move = once_each(partial(_less, origin=origin))
             for terms in moved:
                 terms[index] = terms[index]._replace(factors=(terms[index].factors[0].map(move),))
@@ -106,6 +106,11 @@ def _mean(points: Tensor, weights: Tensor | None) -> Tensor:
     return points.sum(0) / points.shape[0] if weights is None else (points * weights).sum(0)
 
 
+def _origin(points: Tensor, weights: Tensor | None) -> Tensor:
+    """A constant among the points that have weight."""
+    return points.detach()[:1] if weights is None else _mean(_floating(points), weights).detach()
+
+
 def _less(points: Tensor, origin: Tensor) -> Tensor:
     return _floating(points) - origin
 
@@ -114,7 +119,7 @@ def _on_centred_points(term: Term, weights: Tensor | None) -> Term:
     """For a linear kernel that is the same, and keeps the digits of points far from the origin."""
 
     def less_mean(points: Tensor) -> Tensor:
-        near = _less(points, _mean(_floating(points), weights).detach())
-        return near - _mean(near, weights)  # what the rounding of the first mean has left
+        near = _less(points, _origin(points, weights))  # so that the mean is small, and its rounding too
+        return near - _mean(near, weights)
 
     return term._replace(factors=(term.factors[0].map(once_each(less_mean)),))

@@ -1,15 +1,19 @@
 """The one autograd node of a loss in eager mode."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from torchkme._autograd import Function, by_problem
 
-# (operands, their known gradients) -> the same gradients, differentiable
-Differentiable: TypeAlias = Callable[[Sequence[Tensor], Sequence[Tensor]], Sequence[Tensor]]
+
+class Recipe(NamedTuple):
+    compute: Callable[[Sequence[Tensor]], Sequence[Tensor]]  # operands -> the value, then the wanted gradients
+    wanted: Sequence[int]
+    # (operands, their known gradients) -> the same gradients, differentiable
+    differentiable: Callable[[Sequence[Tensor], Sequence[Tensor]], Sequence[Tensor]]
 
 
 class KnownGradients(Function):
@@ -20,19 +24,18 @@ class KnownGradients(Function):
     """
 
     @staticmethod
-    def forward(
-        ctx: Any, known: tuple[Callable[[], Sequence[Tensor]], Sequence[int], Differentiable], *operands: Tensor
-    ) -> Tensor:
-        compute, ctx.wanted, ctx.differentiable = known
-        value, *gradients = compute()
+    def forward(ctx: Any, recipe: Recipe, *operands: Tensor) -> Tensor:
+        ctx.recipe = recipe
+        value, *gradients = recipe.compute(operands)
         ctx.save_for_backward(*gradients, *operands)
         return value
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        saved, count = ctx.saved_tensors, len(ctx.wanted)
-        gradients = ctx.differentiable(saved[count:], saved[:count]) if torch.is_grad_enabled() else saved
+        _, wanted, differentiable = ctx.recipe
+        saved, count = ctx.saved_tensors, len(wanted)
+        gradients = differentiable(saved[count:], saved[:count]) if torch.is_grad_enabled() else saved
         results: list[Tensor | None] = [None] * (1 + len(saved) - count)
-        for slot, gradient in zip(ctx.wanted, gradients, strict=False):
+        for slot, gradient in zip(wanted, gradients, strict=False):
             results[1 + slot] = by_problem(gradient, upstream)
         return tuple(results)

@@ -179,8 +179,12 @@ class LazyGram:
         check_fits("A Gram matrix", self.shape, self.dtype, "Use K @ v, K.sum() or K.solve(), or slice K first.")
         return dense(self.terms)
 
-    def is_constant(self) -> Tensor:
-        """Whether all rows have the same point, as a boolean tensor. Centring then leaves nothing but rounding."""
+    def centers_to_rounding(self) -> Tensor | bool:
+        """Whether all rows have the same point, so that :meth:`centered` leaves rounding in place of zeros."""
+        if len(self.terms) == len(self.terms[0].factors) == 1 and self.terms[0].factors[0].is_linear(
+            through_origin=True
+        ):
+            return False  # its points are centred, and exactly
         points = [factor.x.detach() for term in self.terms for factor in term.factors]
         constant: Tensor = reduce(and_, [rows.eq(rows[:1]).all() for rows in points])
         return constant
@@ -210,7 +214,7 @@ class LazyGram:
     def weighted(self, left: ArrayLike, right: ArrayLike | None = None) -> "LazyGram":
         """Each entry times ``left[i] . right[j]``. ``right`` defaults to ``left``."""
         rows = self._as_columns(left, 0)
-        same = right is None and self.shape[0] == self.shape[1]
+        same = right is None and (not self._holds_tensors() or self.shape[0] == self.shape[1])
         columns = rows if same else self._as_columns(left if right is None else right, 1)
         if self._holds_tensors() and rows.shape[-1] != columns.shape[-1]:
             raise ValueError(f"left and right differ in columns: {tuple(rows.shape)} and {tuple(columns.shape)}.")
@@ -253,8 +257,8 @@ class LazyGram:
 
     def in_own_units(self) -> tuple["LazyGram", Tensor | float]:
         """The matrix over a constant that keeps its squares within float32's range, and that constant."""
-        terms, unit = algebra.in_own_units(self.terms)
-        return self._with(terms, self.positive_definite), unit
+        changed = algebra.in_own_units(self.terms)
+        return (self, 1.0) if changed is None else (self._with(changed[0], self.positive_definite), changed[1])
 
     def __add__(self, other: "LazyGram") -> "LazyGram":
         if not isinstance(other, LazyGram):
@@ -340,11 +344,13 @@ class LazyGram:
         return uniform
 
     def _as_columns(self, given: Any, dim: int) -> Tensor:
-        if not self._holds_tensors():
+        first = self.terms[0].factors[0]
+        points = first.y if dim else first.x
+        if not isinstance(points, Tensor):
             return given
-        vectors, points, size = as_tensor(given), self.terms[0].factors[0].x, self.shape[dim]
+        vectors, size = as_tensor(given), points.shape[-2]
         columns = vectors[:, None] if vectors.ndim == 1 else vectors
-        if columns.shape[:-1] != (*points.shape[:-2], size) or vectors.is_complex():
+        if columns.shape[:-1] != points.shape[:-1] or vectors.is_complex():
             raise ValueError(
                 f"A matrix of shape {tuple(self.shape)} takes real vectors of shape ({size},) or ({size}, c), "
                 f"got {vectors.dtype} of shape {tuple(vectors.shape)}."

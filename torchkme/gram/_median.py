@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torchkme._autograd import batch_first, carries_gradient, is_plain, is_transformed, without_autocast
 from torchkme._backends import choice, get_backend
-from torchkme._inputs import to_widest, without_half, working_dtype
+from torchkme._inputs import to_widest, without_half
 from torchkme.gram._ops import define, library
 
 _FEWEST_ROWS, _MOST_ROWS = 384, 2048
@@ -25,6 +25,8 @@ def median_distance(
     samples: Sequence[Tensor], present: Tensor | None = None, anchored: bool = False, every_row: bool = False
 ) -> Tensor:
     """The lower median of the non-zero distances within the pooled (..., n, d) samples, or 1 if all rows coincide.
+
+    It has the widest dtype.
 
     Args:
         samples: If one of them carries no gradient, it anchors the scale, and the median is a constant.
@@ -46,8 +48,10 @@ def pooled_median(backend: str, anchored: bool, every_row: bool, present: Tensor
     is_direct = not is_transformed() and is_plain([pooled] if present is None else [pooled, present])
     pair = (_pair if is_direct else _pair_op.registered)(backend, every_row, pooled.detach(), present)
     first, second = to_widest(_rows(pooled, pair)).unbind(-2)
+    if is_direct and first.ndim == 1 and first.is_cpu and (median := torch.dist(first, second)).item() > 0:
+        return median  # looking costs nothing here, and spares four nodes
     squared = (first - second).square().sum(-1)
-    return torch.where(squared > 0, squared, 1).sqrt().to(working_dtype(pooled))
+    return torch.where(squared > 0, squared, 1).sqrt()
 
 
 def projections(points: Tensor) -> Tensor:

@@ -27,16 +27,11 @@ def _all_batch_axes(batch: torch.Size, tensor: Tensor) -> Tensor:
     return tensor if len(batch) < 2 else tensor.unflatten(0, batch)
 
 
-def run_product(spec: str, backend: str, vectors: Tensor, operands: Sequence[Tensor]) -> Tensor:
+def _product(spec: str, backend: str, vectors: Tensor, operands: Sequence[Tensor]) -> Tensor:
     plan, batch = plan_of(spec), vectors.shape[:-2]
     vectors, *flat = _one_batch_axis(batch, [vectors, *operands])
     result = backend_for(plan, backend, vectors.device).product(plan, flat, vectors, plan.dtype(flat, vectors))
     return _all_batch_axes(batch, result)
-
-
-def run_row_sums(spec: str, backend: str, dtype: torch.dtype, operands: Sequence[Tensor]) -> Tensor:
-    plan = plan_of(spec)
-    return backend_for(plan, backend, operands[0].device).row_sums(plan, operands, dtype)
 
 
 def _fake_product(spec: str, backend: str, vectors: Tensor, operands: Sequence[Tensor]) -> Tensor:
@@ -78,7 +73,7 @@ def _fake_dense(spec: str, backend: str, operands: Sequence[Tensor]) -> Tensor:
 
 
 product_op = define(
-    "product(str spec, str backend, Tensor vectors, Tensor[] operands) -> Tensor", run_product, _fake_product
+    "product(str spec, str backend, Tensor vectors, Tensor[] operands) -> Tensor", _product, _fake_product
 )
 form_op = define(
     "form(str spec, str backend, int[] wanted, bool nonnegative, Tensor[] operands) -> Tensor[]",

@@ -21,7 +21,7 @@ from torch import Tensor
 from torchkme._autograd import Function, batch_first, by_problem, is_plain, is_transformed, saved_primals, tracked
 from torchkme._backends.profiles import IDENTITY
 from torchkme._backends.terms import Factor, Term, encode, plan_of
-from torchkme.gram._known_gradients import KnownGradients
+from torchkme.gram._known_gradients import KnownGradients, Recipe
 from torchkme.gram._ops import dense_op, form_op, library, product_op, run_form
 from torchkme.gram._tangents import differentiate
 
@@ -42,8 +42,10 @@ def form(spec: str, backend: str, nonnegative: bool, stationary: Sequence[int], 
     if not wanted or is_transformed() or not is_plain(operands):
         value: Tensor = _Form.on(operands, spec, backend, wanted, nonnegative, _Slots(stationary))[0]
         return value
-    compute = partial(run_form, spec, backend, wanted, nonnegative, operands)
-    value = KnownGradients.call_plain((compute, wanted, partial(_differentiable, spec, backend, wanted)), *operands)
+    compute = partial(run_form, spec, backend, wanted, nonnegative)
+    value = KnownGradients.call_plain(
+        Recipe(compute, wanted, partial(differentiable_form, spec, backend, wanted)), *operands
+    )
     return value
 
 
@@ -55,10 +57,10 @@ def _without(slots: Sequence[int], others: Sequence[int]) -> _Slots:
     return _Slots([slot for slot in slots if slot not in others] if others else slots)
 
 
-def _differentiable(
-    spec: str, backend: str, wanted: _Slots, operands: Sequence[Tensor], known: Sequence[Tensor]
+def differentiable_form(
+    spec: str, backend: str, wanted: Sequence[int], operands: Sequence[Tensor], known: Sequence[Tensor]
 ) -> Any:
-    return _KnownForm.call(spec, backend, wanted, known, _Slots(), *operands)[1:]
+    return _KnownForm.call(spec, backend, _Slots(wanted), known, _Slots(), *operands)[1:]
 
 
 def _by_slot(values: Sequence[Any]) -> dict[int, Any]:

@@ -2,13 +2,14 @@
 
 import copy
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import Any, Literal, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
 from torchkme._autograd import is_readable
-from torchkme._inputs import ArrayLike, as_points, check_positive, on_device, to_widest, widest_dtype
+from torchkme._inputs import ArrayLike, as_points, check_positive, on_device, to_widest, widest_dtype, working_dtype
 from torchkme._numerics import is_moderate, nearest_power_of_two
 from torchkme.gram import Factor, Profile, Term, decode, median_distance
 from torchkme.kernels._base import WHOLE, Blocks, Kernel, Pool, View, register_positive
@@ -80,11 +81,12 @@ class RadialKernel(Kernel):
     def in_units(self, points: Sequence[Tensor], pool: Pool = WHOLE) -> tuple[Sequence[Tensor], Tensor, Tensor | None]:
         """The points and their metric in a unit that keeps squared distances within range, and that unit if any."""
         bandwidth, first = self._bandwidth_for(points, pool), points[0]
-        if is_readable(bandwidth):
-            sizes = [bandwidth.item()] if bandwidth.ndim == 0 else [size.item() for size in bandwidth.aminmax()]
-            is_safe = all(map(is_moderate, sizes))
-        else:
+        if not is_readable(bandwidth):
             is_safe = self._is_given_moderate
+        elif bandwidth.ndim:
+            is_safe = all(is_moderate(size.item()) for size in bandwidth.aminmax())
+        elif (is_safe := is_moderate(size := bandwidth.item())) and first.is_cpu and not bandwidth.requires_grad:
+            return points, _constant_metric(size), None
         if is_safe or first.dtype in (torch.float16, widest_dtype(first.device)):
             return points, _as_metric(bandwidth, first), None
         bandwidth = on_device(bandwidth, first.device)
@@ -109,18 +111,21 @@ class RadialKernel(Kernel):
 
     def median(self, samples: Sequence[Tensor], pool: Pool = WHOLE, every_row: bool = False) -> Tensor:
         """The median that this kernel's rule takes on the samples."""
-        points = as_points(samples)
-        points = [part.mT[..., None] for part in points] if self.rule == "median_per_feature" else points
-        return median_distance(points, pool.present, pool.anchored, every_row)
+        return self._wide_median(as_points(samples), pool, every_row).to(working_dtype(*samples))
 
     def fix(self, median: Tensor) -> None:
         """Makes that median the bandwidth, or for a running median the average if there is one."""
         self.base_bandwidth = median if self.running is None else self.running.current(median)
 
+    def _wide_median(self, points: Sequence[Tensor], pool: Pool, every_row: bool = False) -> Tensor:
+        points = [part.mT[..., None] for part in points] if self.rule == "median_per_feature" else points
+        return median_distance(points, pool.present, pool.anchored, every_row)
+
     def _bandwidth_for(self, points: Sequence[Tensor], pool: Pool) -> Tensor:
         base = self.base_bandwidth
         if base is None:
-            base = self.median(points, pool) if self.running is None else self.running(self.median(points, pool))
+            base = self._wide_median(points, pool)
+            base = base if self.running is None else self.running(base)
         bandwidth = self._stretched(base)
         if bandwidth.ndim and bandwidth.shape[0] not in (1, points[0].shape[1]):
             raise ValueError(
@@ -153,6 +158,13 @@ class RadialKernel(Kernel):
 def _as_metric(bandwidth: Tensor, points: Tensor) -> Tensor:
     metric = on_device(bandwidth.pow(-2), points.device)
     return metric.expand(points.shape[1]) if metric.ndim else metric
+
+
+@lru_cache(maxsize=256)
+def _constant_metric(bandwidth: float) -> Tensor:
+    """Making a tensor costs a tenth of a small loss. Nothing writes to these."""
+    with torch.inference_mode(False):
+        return torch.tensor(bandwidth, dtype=torch.float64, device="cpu").pow(-2)
 
 
 def _checked(shape: Profile) -> Profile:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from torchkme._autograd import is_recomputing
+from torchkme._autograd import carries_gradient, is_recomputing
 from torchkme._inputs import on_device
 
 MOMENTUM = 0.1
@@ -40,7 +40,8 @@ class RunningMedian(nn.Module):
             # A batch that overflowed is skipped by GradScaler, and must leave no trace here either.
             self.median.copy_(torch.where(moved.isfinite(), moved, on_device(self.median, moved.device)))
             self.latest.copy_(constant)
-        return self.current(constant) * (batch_median / constant)
+        average = self.current(constant)
+        return average * (batch_median / constant) if carries_gradient(batch_median) else average
 
     def _check_is_latest(self, batch_median: Tensor) -> None:
         if not self.latest.allclose(batch_median.to(self.latest), rtol=0, atol=0, equal_nan=True):

@@ -22,7 +22,7 @@ def _unbiased_hsic(K: LazyGram, L: LazyGram) -> Tensor:
 
 @fused
 def _cka(K: LazyGram, L: LazyGram, unbiased: bool) -> Tensor:
-    is_constant = K.is_constant() | L.is_constant()
+    is_constant = K.centers_to_rounding() | L.centers_to_rounding()
     K, L = K.centered(distinct=unbiased), L.centered(distinct=unbiased)
     xx, yy = [square.masked_fill(is_constant | (square <= 0), torch.inf) for square in ((K * K).mean(), (L * L).mean())]
     alignment: Tensor = (K * L).mean() * xx**-0.5 * yy**-0.5

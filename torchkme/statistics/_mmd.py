@@ -50,9 +50,11 @@ def mmd2(
         x, x_weights = reducer.gather(x=x, x_weights=x_weights)
         y, y_weights = reducer.gather(y=y, y_weights=y_weights)
     min_rows, kernel = 2 if unbiased else 1, kernel_or_default(kernel)
-    x, y = as_comparable(x, y, min_rows=min_rows)
     nonnegative = kernel.is_conditionally_positive and not unbiased
-    if x_weights is None and y_weights is None:
+    is_weighted = x_weights is not None or y_weights is not None
+    if unbiased or is_weighted:
+        x, y = as_comparable(x, y, min_rows=min_rows)
+    if not is_weighted:
         return _mmd2(*kernel.grams(x, y, None, reducer), None, None, unbiased, nonnegative=nonnegative)
     p, q = as_weights(x_weights, x, "x_weights", min_rows), as_weights(y_weights, y, "y_weights", min_rows)
     grams = kernel.grams(x, y, torch.cat([p.present, q.present]), reducer)

@@ -2,27 +2,30 @@
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial, wraps
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from torchkme._autograd import is_plain, is_transformed, tracked
+from torchkme._autograd import is_plain, is_transformed
 from torchkme._backends import choice, use_backend
 from torchkme._backends.terms import Terms, encode, pack, plan_of, to_tensors
 from torchkme._inputs import working_dtype
 from torchkme._numerics import clamp_rounding
 from torchkme.gram import _rules
 from torchkme.gram._algebra import has_formula
-from torchkme.gram._known_gradients import KnownGradients
+from torchkme.gram._known_gradients import KnownGradients, Recipe
 from torchkme.gram._lazy import LazyGram
 from torchkme.gram._reductions import LOCAL, Reducer
 from torchkme.gram._total import Total
 from torchkme.gram.recording.program import write
-from torchkme.gram.recording.recorder import Recorder
-from torchkme.gram.recording.symbols import Symbol, Tape
+from torchkme.gram.recording.recorder import FORM_VALUE, Recorder
+from torchkme.gram.recording.symbols import Tape
 
+_KIND_OF = attrgetter("dtype", "ndim", "requires_grad")
 _TENSOR = "tensor"
+_SMALL = 2**16  # entries, below which an operation costs less than torch takes to start it
 
 
 class _Call(NamedTuple):
@@ -69,7 +72,7 @@ def fused(formula: Callable[..., Any]) -> Callable[..., Tensor]:
         terms: Terms = ()
         tensors, described = [], list[Any]()
         for argument in arguments:
-            if isinstance(argument, LazyGram):
+            if type(argument) is LazyGram:
                 if argument.reducer is not LOCAL:
                     return _as_written(formula, arguments, nonnegative)
                 terms += argument.terms
@@ -79,12 +82,17 @@ def fused(formula: Callable[..., Any]) -> Callable[..., Tensor]:
                 argument = _TENSOR
             described.append(argument)
         rows, operands, slots = pack(terms, tensors)
-        if is_plain(operands):
-            key = formula, tuple(described), rows, slots, nonnegative
-            run = _recorded(key, tuple([t.dtype for t in operands]), operands[0].device, tuple(tracked(operands)))
-            if run is not None:
-                return run(operands)
-        return _as_written(formula, arguments, nonnegative)
+        if not is_plain(operands):
+            return _as_written(formula, arguments, nonnegative)
+        key = formula, tuple(described), rows, slots, nonnegative
+        kinds, first = tuple(map(_KIND_OF, operands)), operands[0]
+        recording = _recorded(key, kinds, torch.is_grad_enabled(), first.device, choice.name, first.numel() < _SMALL)
+        if recording is None:
+            return _as_written(formula, arguments, nonnegative)
+        value: Tensor = (
+            KnownGradients.call_plain(recording, *operands) if recording.wanted else recording.compute(operands)[0]
+        )
+        return value
 
     return call
 
@@ -100,50 +108,44 @@ def _as_written(formula: Callable[..., Any], arguments: Sequence[Any], nonnegati
 
 
 def _dtype_of(arguments: Sequence[Any]) -> torch.dtype:
-    return working_dtype(*[argument for argument in arguments if isinstance(argument, (LazyGram, Tensor, Symbol))])  # type: ignore[arg-type]
+    """As in torch, scalars do not count."""
+    return working_dtype(*[part for part in arguments if isinstance(part, LazyGram) or getattr(part, "ndim", 0)])  # type: ignore[arg-type]
 
 
 @lru_cache(maxsize=1024)
 def _recorded(
-    key: tuple[Any, ...], dtypes: tuple[torch.dtype, ...], device: torch.device, wanted: tuple[int, ...]
-) -> Callable[[Sequence[Tensor]], Tensor] | None:
+    key: tuple[Any, ...],
+    kinds: tuple[tuple[torch.dtype, int, bool], ...],
+    tracking: bool,
+    device: torch.device,
+    backend: str,
+    is_small: bool,
+) -> Recipe | None:
     """None for a user's ``Formula``, whose sweeps dwarf what a recording would save."""
     call, tape = _Call(*key), Tape(device)
     if plan_of(encode(call.terms)).has_formula:
         return None
     operands: list[Any] = [
-        tape.step(f"operand_{slot}", kind="tensor", dtype=dtype) for slot, dtype in enumerate(dtypes)
+        tape.step(f"operand_{slot}", kind="array" if ndim else "scalar", dtype=dtype)
+        for slot, (dtype, ndim, _) in enumerate(kinds)
     ]
+    wanted = tuple([slot for slot, (_, _, requires_grad) in enumerate(kinds) if requires_grad and tracking])
     for slot in wanted:
         operands[slot].pullback = lambda g: []
     arguments = call.on(operands, Recorder(tape))
-    value = call.formula(*arguments)
+    value, differentiable = call.formula(*arguments), partial(_differentiable, call, backend, wanted)
     if isinstance(value, Total):
-        rows, used, _ = pack(value.terms)
-        if set(used) <= set(operands):  # a lone form is one node already, and has cheaper second derivatives
-            return partial(_run_form, encode(rows), call.nonnegative, [operands.index(symbol) for symbol in used])
+        if set(pack(value.terms)[1]) == set(operands):  # a lone form needs no second sweep for second derivatives
+            spec = encode([term.map(operands.index) for term in value.terms])
+            differentiable = partial(_rules.differentiable_form, spec, backend, wanted)
         value = value.value()
     found = tape.gradients(value)
-    gradients = [found.get(operands[slot], operands[slot] * 0).as_tensor() for slot in wanted]
-    value = value.as_tensor().to(_dtype_of(arguments))
+    gradients = [found.get(operands[slot], operands[slot].detach() * 0) for slot in wanted]
+    if value.code != FORM_VALUE or value.dtype != _dtype_of(arguments):  # NumPy promotes by other rules than torch
+        value = value.cast(_dtype_of(arguments))
     if call.nonnegative:
-        value = tape.step("{}.clamp_min(0)", value, kind="tensor", dtype=value.dtype)
-    return partial(_run_program, call, write(tape, operands, [value, *gradients]).run, wanted)
-
-
-def _run_form(spec: str, nonnegative: bool, slots: Sequence[int], operands: Sequence[Tensor]) -> Tensor:
-    return _rules.form(spec, choice.name, nonnegative, (), *[operands[slot] for slot in slots])
-
-
-def _run_program(
-    call: _Call, program: Callable[..., Sequence[Tensor]], wanted: Sequence[int], operands: Sequence[Tensor]
-) -> Tensor:
-    compute = partial(program, choice.name, *operands)
-    if not wanted:
-        return compute()[0]
-    differentiable = partial(_differentiable, call, choice.name, wanted)
-    value: Tensor = KnownGradients.call_plain((compute, wanted, differentiable), *operands)
-    return value
+        value = value.masked_fill(value <= 0, 0)
+    return Recipe(write(tape, operands, [value, *gradients], backend, is_small).run, wanted, differentiable)
 
 
 def _differentiable(

@@ -1,49 +1,130 @@
-"""Recorded steps as a plain Python function."""
+"""Recorded steps as a plain Python function.
+
+Small problems on the C++ core run in NumPy, whose operations start four times as fast as torch's.
+"""
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchkme.gram._ops import run_form, run_product, run_row_sums
+from torchkme._backends import backend_for, get_backend
+from torchkme.gram.recording.recorder import Reduction
 from torchkme.gram.recording.symbols import Symbol, Tape
-
-_NAMES = {"torch": torch, "inf": math.inf, "form": run_form, "product": run_product, "row_sums": run_row_sums}
-_ON_DEVICE = {"as_array": lambda tensor: tensor, "as_tensor": lambda tensor: tensor, "where": torch.where}
-_ON_CPU = {
-    "as_array": Tensor.numpy,
-    "as_tensor": lambda array: torch.from_numpy(np.asarray(array)),
-    "where": lambda mask, *choices: (torch if isinstance(mask, Tensor) else np).where(mask, *choices),
-}
 
 
 class Program(NamedTuple):
-    run: Callable[..., Sequence[Tensor]]  # (the backend's name, *operands) -> the results
+    run: Callable[[Sequence[Tensor]], Sequence[Tensor]]  # the operands -> the results
     source: str
 
 
-def write(tape: Tape, operands: Sequence[Symbol], results: Sequence[Symbol]) -> Program:
-    """The steps that the results need, in order."""
+def write(tape: Tape, operands: Sequence[Symbol], results: Sequence[Symbol], backend: str, is_small: bool) -> Program:
+    """The steps that the results need, in order. Those on no result's way are dropped."""
+    host: Any = get_backend(backend, tape.device)
+    in_numpy = is_small and host.takes_arrays
+    namespace: dict[str, Any] = (
+        dict(_NUMPY, array_of=host.array_of) if in_numpy else dict(_TORCH, zeros=partial(_zeros, tape.device))
+    )
+    names: dict[Any, str] = {symbol: symbol.code for symbol in operands}
+
+    def name_of(value: Any) -> str:
+        if isinstance(value, Reduction) and value not in names:
+            names[value] = f"{value.name}_{len(namespace)}"
+            namespace[names[value]] = _bound(value, backend, tape.device, in_numpy)
+        if isinstance(value, torch.dtype):
+            return str(value).removeprefix("torch.")
+        return names[value] if isinstance(value, Symbol | Reduction) else f"({value})"
+
     needed = set(results)
     for symbol in reversed(tape.steps.values()):
         if symbol in needed:
             needed.update(value for value in symbol.inputs if isinstance(value, Symbol))
-    names: dict[Any, str] = {symbol: symbol.code for symbol in operands}
-    lines = [f"def program(backend, {', '.join(names.values())}):"]
+    lines = [f"{', '.join(names.values())}, = map(array_of, operands)"]
     for symbol in tape.steps.values():
         if symbol in needed and symbol not in names:
             names[symbol] = f"{symbol.kind}_{len(lines)}"
-            inputs = [names[value] if isinstance(value, Symbol) else f"({value})" for value in symbol.inputs]
-            lines.append(f"    {names[symbol]} = {symbol.code.format(*inputs)}")
-    source = "\n".join([*lines, f"    return [{', '.join(names[symbol] for symbol in results)}]"])
-    namespace: dict[str, Any] = _NAMES | (_ON_CPU if tape.device.type == "cpu" else _ON_DEVICE)
+            lines.append(f"{names[symbol]} = {symbol.code.format(*map(name_of, symbol.inputs))}")
+    returned = [f"tensor_of_{symbol.kind}({names[symbol]})" for symbol in results]
+    source = "\n    ".join(["def program(operands):", *lines, f"return [{', '.join(returned)}]"])
     exec(compile(source, "<torchkme program>", "exec"), namespace)
+    # In arithmetic, NaN and inf must pass silently, as they do in torch.
+    has_arithmetic = any(f" {operator} " in source for operator in ("+", "-", "*", "/", "**"))
+    run = namespace["program"]
+    return Program(partial(_quietly, run) if in_numpy and has_arithmetic else run, source)
 
-    def run(*arguments: Any) -> Any:
-        with np.errstate(all="ignore"):  # NaN and inf pass silently, as they do in torch
-            return namespace["program"](*arguments)
 
-    return Program(run, source)
+def _quietly(run: Callable[[Sequence[Tensor]], Sequence[Tensor]], operands: Sequence[Tensor]) -> Sequence[Tensor]:
+    with np.errstate(all="ignore"):
+        return run(operands)
+
+
+def _bound(reduction: Reduction, backend: str, device: torch.device, in_numpy: bool) -> Callable[[list[Any]], Any]:
+    name, plan, dtype, wanted = reduction
+    engine: Any = backend_for(plan, backend, device)
+    if in_numpy and engine.takes_arrays:
+        return engine.on_arrays(name, plan, dtype, wanted)
+
+    def call(operands: list[Any]) -> Any:
+        operands = list(map(_tensor_of, operands)) if in_numpy else operands
+        if name == "form":
+            results = engine.form(plan, operands, wanted, dtype)
+            return [result.numpy() for result in results] if in_numpy else results
+        if name == "product":
+            result = engine.product(plan, operands[:-1], operands[-1], dtype)
+        else:
+            result = engine.row_sums(plan, operands, dtype)
+        return result.numpy() if in_numpy else result
+
+    return call
+
+
+def _tensor_of(array: Any) -> Tensor:
+    return torch.from_numpy(np.asarray(array))
+
+
+def _zeros(device: torch.device, shape: tuple[int, int], dtype: torch.dtype) -> Tensor:
+    return torch.zeros(shape, dtype=dtype, device=device)
+
+
+def _masked_fill(values: Any, mask: Any, value: float) -> Any:
+    if mask is np.False_:
+        return values
+    return np.where(mask, values.dtype.type(value), values)
+
+
+def _sum_to(values: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    return values if values.shape == shape else torch.from_numpy(values).sum_to_size(shape).numpy()
+
+
+_NUMPY = {
+    "inf": math.inf,
+    "float32": np.float32,
+    "float64": np.float64,
+    "tensor_of_scalar": _tensor_of,
+    "tensor_of_array": torch.from_numpy,
+    "cast": lambda values, dtype: values.astype(dtype, copy=False),
+    "zeros": np.zeros,
+    "total": partial(np.add.reduce, axis=None),
+    "size": lambda values: values.size,
+    "masked_fill": _masked_fill,
+    "sum_to": _sum_to,
+    "broadcast_to": lambda values, shape: torch.from_numpy(values).expand(shape).numpy(),
+}
+_TORCH = {
+    "inf": math.inf,
+    "float32": torch.float32,
+    "float64": torch.float64,
+    "array_of": lambda tensor: tensor,
+    "tensor_of_scalar": lambda tensor: tensor,
+    "tensor_of_array": lambda tensor: tensor,
+    "cast": Tensor.to,
+    "total": torch.sum,
+    "size": torch.numel,
+    "masked_fill": torch.masked_fill,
+    "sum_to": Tensor.sum_to_size,
+    "broadcast_to": Tensor.expand,
+}

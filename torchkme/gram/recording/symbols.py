@@ -5,12 +5,11 @@ from typing import Any, Literal, TypeAlias
 
 import torch
 
-# A number is Python's. A scalar or (n, 1) column came from a reduction, and on the CPU it is NumPy's, whose small
-# operations cost a quarter of torch's. A tensor is torch's, and of any shape.
-Kind: TypeAlias = Literal["number", "scalar", "column", "tensor"]
-_KINDS: tuple[Kind, ...] = ("number", "scalar", "column", "tensor")
+# A number is Python's, such as a size. A scalar has no axes, and an array may have any shape.
+Kind: TypeAlias = Literal["number", "scalar", "array"]
+_KINDS: tuple[Kind, ...] = ("number", "scalar", "array")
 
-# The gradient in a step's result -> the gradient in each of its inputs
+# The gradient in a step's result -> its inputs, each with its gradient
 Pullback: TypeAlias = Callable[[Any], list[tuple[Any, Any]]]
 
 
@@ -43,61 +42,59 @@ def is_moving(value: Any) -> bool:
 
 
 class Symbol:
-    """Has the few methods of a tensor that formulas and ``LazyGram`` use."""
+    """Has the few methods of a tensor that formulas and ``LazyGram`` use. Its code suits NumPy and torch alike."""
 
     def __init__(
         self, tape: Tape, code: str, inputs: tuple[Any, ...], kind: Kind, dtype: Any, pullback: Pullback | None
     ) -> None:
         self.tape, self.code, self.inputs, self.kind, self.pullback = tape, code, inputs, kind, pullback
         self.dtype, self.device = dtype, tape.device
+        self.ndim = 2 if kind == "array" else 0
 
     @property
     def shape(self) -> tuple["Symbol", ...]:
         return tuple(self.tape.step("{}.shape[{}]", self, axis, kind="number", dtype=None) for axis in (0, 1))
 
-    def as_tensor(self) -> "Symbol":
-        return self if self.kind in ("number", "tensor") else self._then("as_tensor({})", "tensor", _same)
-
-    def as_array(self, kind: Kind) -> "Symbol":
-        return self._then("as_array({})", kind, _same)
-
     def to(self, dtype: torch.dtype) -> "Symbol":
-        if dtype == self.dtype:
-            return self
-        source = self.as_tensor()
-        return self.tape.step("{}.to({})", source, dtype, kind="tensor", dtype=dtype, pullback=lambda g: [(source, g)])
+        return self if dtype == self.dtype else self.cast(dtype)
+
+    def cast(self, dtype: torch.dtype) -> "Symbol":
+        return self.tape.step("cast({}, {})", self, dtype, kind=self.kind, dtype=dtype, pullback=lambda g: [(self, g)])
 
     def new_zeros(self, *size: Any) -> "Symbol":
-        return self.tape.step("{}.new_zeros({}, {})", self.as_tensor(), *size, kind="tensor", dtype=self.dtype)
+        dtype = torch.promote_types(self.dtype, torch.float32)
+        return self.tape.step("zeros(({}, {}), {})", *size, dtype, kind="array", dtype=dtype)
 
     def new_ones(self, *size: Any) -> "Symbol":
-        return self.tape.step("{}.new_ones({}, {})", self.as_tensor(), *size, kind="tensor", dtype=self.dtype)
+        return self.new_zeros(*size) + 1
+
+    def detach(self) -> "Symbol":
+        return self._then("{}", self.kind) if self.pullback else self
 
     def sum(self, dim: int | None = None, keepdim: bool = False) -> "Symbol":
-        if dim is not None:
-            return self.as_tensor()._then(f"{{}}.sum({dim}, keepdim={keepdim})", "tensor", self._spread)
-        total = self._then("{}.sum()", "tensor" if self.kind == "tensor" else "scalar", self._spread)
-        return total.as_array("scalar") if self.kind == "tensor" else total
+        if dim is None:
+            return self._then("total({})", "scalar", lambda g: self.detach() * 0 + g)
+        return self._then(f"{{}}.sum(axis={dim}, keepdims={keepdim})", "array", self._spread)
 
     def mean(self) -> "Symbol":
-        return self.sum() / (self.shape[0] * self.shape[1])
+        return self.sum() / self.tape.step("size({})", self, kind="number", dtype=None)
 
     def all(self) -> "Symbol":
-        return self.as_tensor()._then("{}.all()", "tensor").as_array("scalar")
+        return self._then("{}.all()", "scalar")
 
     def eq(self, other: Any) -> "Symbol":
         return self._combine("{} == {}", [self, other])
 
     def masked_fill(self, mask: "Symbol", value: float) -> "Symbol":
-        return self._combine("where({1}, {2}, {0})", [self, mask, value], lambda g: self._like(g).masked_fill(mask, 0))
+        def rule(g: Any) -> "Symbol":
+            return (g if _kind(g) != "number" else self.detach() * 0 + g).masked_fill(mask, 0)
+
+        return self._combine("masked_fill({}, {}, {})", [self, mask, value], rule)
 
     def __getitem__(self, rows: slice) -> "Symbol":
         if self.pullback:
             raise TypeError("A recorded formula can slice only what it has detached.")
-        return self._then(f"{{}}[{rows}]", self.kind)
-
-    def detach(self) -> "Symbol":
-        return self._then("{}", self.kind)
+        return self._then(f"{{}}[{rows.start}:{rows.stop}]", self.kind)
 
     def __bool__(self) -> bool:
         raise TypeError("A recorded formula cannot branch on a value or a size. Use masked_fill, or pass a flag.")
@@ -106,7 +103,9 @@ class Symbol:
         return self._combine("{} + {}", [self, other], _same, _same)
 
     def __sub__(self, other: Any) -> "Symbol":
-        return self._combine("{} - {}", [self, other], _same, lambda g: -1 * g)
+        if other is self:
+            return self._combine("{} - {}", [self, other])
+        return self._combine("{} - {}", [self, other], _same, lambda g: -1 * other._gathered(g))
 
     def __mul__(self, other: Any) -> "Symbol":
         if isinstance(other, int) and other == 1:
@@ -117,9 +116,9 @@ class Symbol:
         return self._combine("{} / {}", [self, other], lambda g: g / other, lambda g: -1 * g * (self / other) / other)
 
     def __pow__(self, power: float) -> "Symbol":
-        return (
-            self if power == 1 else self._combine("{} ** {}", [self, power], lambda g: g * power * self ** (power - 1))
-        )
+        if power == 1:
+            return self
+        return self._combine("{} ** {}", [self, power], lambda g: g * power * self ** (power - 1))
 
     def __rsub__(self, other: float) -> "Symbol":
         return -1 * self + other
@@ -136,7 +135,7 @@ class Symbol:
     def __and__(self, other: "Symbol") -> "Symbol":
         return self._combine("{} & {}", [self, other])
 
-    __radd__, __rmul__ = __add__, __mul__
+    __radd__, __rmul__, __ror__ = __add__, __mul__, __or__
 
     def _then(self, code: str, kind: Kind, rule: Callable[[Any], Any] | None = None) -> "Symbol":
         pullback = None if rule is None else lambda g: [(self, rule(g))]
@@ -144,37 +143,32 @@ class Symbol:
 
     def _combine(self, code: str, inputs: list[Any], *rules: Callable[[Any], Any]) -> "Symbol":
         """An elementwise step, with a rule for the gradient in each of its first inputs."""
-        symbols = [value for value in inputs if isinstance(value, Symbol) and value.kind != "number"]
-        kind: Kind = max([symbol.kind for symbol in symbols], key=_KINDS.index, default="number")
-        dtype = max([s.dtype for s in symbols if s.kind == kind], key=lambda dtype: dtype.itemsize, default=None)
-        is_broadcast = sum(symbol.kind != "scalar" for symbol in symbols) > 1
+        kinds = [_kind(value) for value in inputs]
+        kind: Kind = max(kinds, key=_KINDS.index)
+        dtypes = [value.dtype for value in inputs if _kind(value) == kind != "number"]
 
         def pullback(g: Any) -> list[tuple[Any, Any]]:
-            moving = [(value, rule) for value, rule in zip(inputs, rules, strict=False) if is_moving(value)]
-            return [(value, value._gathered(rule(g), is_broadcast)) for value, rule in moving]
+            parts = [(value, rule(g)) for value, rule in zip(inputs, rules, strict=False) if is_moving(value)]
+            may_broadcast = kinds.count("array") > 1
+            return [(v, v._gathered(part) if may_broadcast or v.kind == "scalar" else part) for v, part in parts]
 
-        given = [value.as_tensor() if kind == "tensor" and isinstance(value, Symbol) else value for value in inputs]
-        return self.tape.step(code, *given, kind=kind, dtype=dtype, pullback=pullback if rules else None)
+        dtype = max(dtypes, key=lambda dtype: dtype.itemsize, default=None)
+        return self.tape.step(code, *inputs, kind=kind, dtype=dtype, pullback=pullback if rules else None)
 
-    def _gathered(self, g: Any, is_broadcast: bool) -> Any:
+    def _gathered(self, g: Any) -> Any:
         """The gradient, summed over the axes along which this symbol was broadcast."""
-        if not isinstance(g, Symbol) or g.kind in ("number", "scalar"):
+        if _kind(g) != "array":
             return g
         if self.kind == "scalar":
             return g.sum()
-        if is_broadcast and g.kind == "tensor":
-            return self.tape.step("{}.sum_to_size({}.shape)", g, self, kind="tensor", dtype=g.dtype)
-        return g
+        return self.tape.step("sum_to({}, {}.shape)", g, self, kind="array", dtype=g.dtype)
 
-    def _spread(self, g: Any) -> "Symbol":
-        """The gradient in a sum, for each entry of this symbol."""
-        if self.kind == "tensor" and isinstance(g, Symbol) and g.kind != "number":
-            return self.tape.step("{}.expand({}.shape)", g.as_tensor(), self, kind="tensor", dtype=g.dtype)
-        return self._like(g, always=True)
+    def _spread(self, g: "Symbol") -> "Symbol":
+        return self.tape.step("broadcast_to({}, {}.shape)", g, self, kind="array", dtype=g.dtype)
 
-    def _like(self, g: Any, always: bool = False) -> "Symbol":
-        """A gradient that may be a mere number, in the form of this symbol."""
-        return g if isinstance(g, Symbol) and g.kind != "number" and not always else self * 0 + g
+
+def _kind(value: Any) -> Kind:
+    return value.kind if isinstance(value, Symbol) else "number"
 
 
 def _same(g: Any) -> Any:

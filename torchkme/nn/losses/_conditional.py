@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchkme._inputs import ArrayLike, as_comparable, as_paired, check_count, working_dtype
 from torchkme.features import pivoted_cholesky
-from torchkme.gram import Group, reducer_for
+from torchkme.gram import Group, LazyGram, Total, fused, reducer_for
 from torchkme.kernels import Kernel
 from torchkme.kernels._arguments import resolved, solvable
 from torchkme.nn._fitted import FittedModule, State, check_ridge
@@ -16,6 +16,11 @@ from torchkme.solvers import Nystrom, Solver
 
 # The share of k(y, y) that the features may leave out. Finer ones would mostly magnify rounding.
 _FEATURE_TOLERANCE = 1e-4
+
+
+@fused
+def _circe(Kx: LazyGram, Kz: LazyGram, residuals: Tensor) -> Total:
+    return (Kx * Kz).weighted(residuals).average(distinct=True)
 
 
 class Residuals(State):
@@ -91,8 +96,7 @@ class ConditionalIndependenceLoss(FittedModule[Residuals]):
             raise RuntimeError("This ConditionalIndependenceLoss has no regression yet. Call fit(y, z) first.")
         x, y, z = reducer.gather(x=x, y=y, z=z)
         (x, y), (_, z) = as_paired(x, y, min_rows=2), as_paired(x, z, ("x", "z"))
-        pairs = self.kernel_x.gram(x, None, reducer) * fitted.kernel_z.gram(z, None, reducer)
-        return pairs.weighted(fitted(y, z)).average(distinct=True).value()
+        return _circe(self.kernel_x.gram(x, None, reducer), fitted.kernel_z.gram(z, None, reducer), fitted(y, z))
 
     def _solve(self, y: Tensor, z: Tensor) -> Residuals:
         kernel_y, dtype = resolved(self.kernel_y, y), working_dtype(y, z)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchkme._inputs import ArrayLike, as_comparable, as_sample, as_weights, check_count, check_finite, working_dtype
 from torchkme.embedding import Embedding
-from torchkme.gram import Group, Reducer, reducer_for
+from torchkme.gram import Group, LazyGram, Reducer, Total, fused, reducer_for
 from torchkme.kernels import Gaussian, Kernel, RadialKernel
 from torchkme.kernels._arguments import frozen, kernel_or_default, resolved
 from torchkme.nn._fitted import FittedModule, State
@@ -16,6 +16,14 @@ from torchkme.statistics import mmd2
 _SCALES = (1 / 8, 1 / 4, 1 / 2, 1.0)  # chosen by benchmarks/studies/ladders.py
 # As a share of k(x, x). Without it, close landmarks get huge weights of opposite signs, which float32 cannot sum.
 _SHIFT = 1e-6
+
+
+@fused
+def _from_reference(
+    Kxx: LazyGram, Kxy: LazyGram, own: Tensor, p: Tensor | None, weights: Tensor | None, unbiased: bool
+) -> Total:
+    q = None if weights is None else weights / weights.shape[0]
+    return (Kxx.average(p, p, distinct=unbiased) - 2 * Kxy.average(p, q)).plus(own)
 
 
 class Reference(State):
@@ -32,11 +40,10 @@ class Reference(State):
     def forward(self, x: ArrayLike, x_weights: ArrayLike | None, unbiased: bool, reducer: Reducer) -> Tensor:
         x, atoms = as_comparable(as_sample(x, "x", 1 + unbiased), self.atoms, ("x", "the reference"))
         given = None if x_weights is None else as_weights(x_weights, x, "x_weights", 1 + unbiased)
-        p, q = given and given.probabilities, None if self.weights is None else self.weights / len(atoms)
         Kxx, Kxy, _ = self.kernel.grams(x, atoms, None, reducer)
         own = self.unbiased_term if unbiased else self.biased_term
-        total = Kxx.average(p, p, distinct=unbiased) - 2 * Kxy.average(p, q)
-        value = total.plus(own).value(nonnegative=self.kernel.is_conditionally_positive and not unbiased)
+        p, nonnegative = given and given.probabilities, self.kernel.is_conditionally_positive and not unbiased
+        value = _from_reference(Kxx, Kxy, own, p, self.weights, unbiased, nonnegative=nonnegative)
         return value if given is None else given.or_nan(value)
 
 

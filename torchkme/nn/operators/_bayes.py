@@ -13,7 +13,6 @@ from torch import Tensor
 from torchkme._inputs import ArrayLike, as_comparable, as_points, as_sample, check_finite, working_dtype
 from torchkme.embedding import Embedding
 from torchkme.embedding._values import Observable, scalars_at
-from torchkme.gram import median_distance
 from torchkme.kernels import Gaussian, Kernel
 from torchkme.kernels._arguments import resolved, solvable
 from torchkme.nn._fitted import FittedModule, State, as_scalar, check_ridge
@@ -67,8 +66,8 @@ class BayesLayer(FittedModule[_State]):
 def _half_median(sample: Tensor) -> Kernel:
     """A Gaussian at half the median distance, measured with each column in units of its own median."""
     kernel, (points,) = Gaussian("median_per_feature"), as_points([sample])
-    units = median_distance([points.mT[..., None]])
-    kernel.base_bandwidth = units * median_distance([points / units]) / 2
+    units = kernel.median([points])
+    kernel.base_bandwidth = units * Gaussian().median([points / units]) / 2
     return kernel
 
 
