@@ -85,7 +85,7 @@ def _is_followed(tensor: Tensor) -> bool:
 
 def is_readable(tensor: Tensor) -> bool:
     """Whether Python may branch on the tensor's value: that waits for no device, and no transform is at work."""
-    return tensor.is_cpu and not is_transformed() and is_plain([tensor])
+    return tensor.is_cpu and not is_transformed() and not torch._C._dispatch_isTensorSubclassLike(tensor)
 
 
 def is_recomputing() -> bool:

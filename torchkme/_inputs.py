@@ -81,6 +81,14 @@ def as_paired(
     return x, y
 
 
+def as_all_paired(variables: Sequence[ArrayLike], names: Sequence[str]) -> list[Tensor]:
+    """:func:`as_paired` for any number of variables."""
+    samples = [as_sample(variable, name) for variable, name in zip(variables, names, strict=True)]
+    for index in range(1, len(samples)):
+        _check_same_size(samples[0], samples[index], 0, (names[0], names[index]))
+    return samples
+
+
 def as_floating(values: Tensor) -> Tensor:
     return values if values.is_floating_point() else values.to(torch.get_default_dtype())
 

@@ -47,9 +47,12 @@ def pooled_median(backend: str, anchored: bool, every_row: bool, present: Tensor
     present = None if present is None else present.expand(pooled.shape[:-1])
     is_direct = not is_transformed() and is_plain([pooled] if present is None else [pooled, present])
     pair = (_pair if is_direct else _pair_op.registered)(backend, every_row, pooled.detach(), present)
+    if is_direct and pair.ndim == 1 and pair.is_cpu and pooled.dtype.itemsize > 2:
+        i, j = pair.tolist()  # looking costs nothing here, and spares a third of a small loss
+        if i != j:
+            median: Tensor = torch.linalg.vector_norm(pooled[i] - pooled[j], dtype=torch.float64)
+            return median
     first, second = to_widest(_rows(pooled, pair)).unbind(-2)
-    if is_direct and first.ndim == 1 and first.is_cpu and (median := torch.dist(first, second)).item() > 0:
-        return median  # looking costs nothing here, and spares four nodes
     squared = (first - second).square().sum(-1)
     return torch.where(squared > 0, squared, 1).sqrt()
 

@@ -85,8 +85,10 @@ class RadialKernel(Kernel):
             is_safe = self._is_given_moderate
         elif bandwidth.ndim:
             is_safe = all(is_moderate(size.item()) for size in bandwidth.aminmax())
-        elif (is_safe := is_moderate(size := bandwidth.item())) and first.is_cpu and not bandwidth.requires_grad:
-            return points, _constant_metric(size), None
+        else:
+            is_safe = is_moderate(size := bandwidth.item())
+            if is_safe and first.is_cpu and not bandwidth.requires_grad:
+                return points, _constant_metric(size), None
         if is_safe or first.dtype in (torch.float16, widest_dtype(first.device)):
             return points, _as_metric(bandwidth, first), None
         bandwidth = on_device(bandwidth, first.device)

@@ -6,7 +6,7 @@ from operator import mul
 
 from torch import Tensor
 
-from torchkme._inputs import ArrayLike, as_paired
+from torchkme._inputs import ArrayLike, as_all_paired
 from torchkme.gram import Group, LazyGram, fused, reducer_for
 from torchkme.kernels import Kernel
 from torchkme.kernels._arguments import kernel_or_default
@@ -45,7 +45,7 @@ def dhsic(
         >>> dhsic([x, y, x * y], Delta())
         tensor(0.1250)
     """
-    if not isinstance(variables, list | tuple) or len(variables) < 2:
+    if not isinstance(variables, (list, tuple)) or len(variables) < 2:
         got = f"{len(variables)} sample(s)" if isinstance(variables, list | tuple) else type(variables).__name__
         raise ValueError(
             f"variables must be a list of two or more samples, got {got}. For the columns of x, pass x.unbind(1)."
@@ -56,16 +56,16 @@ def dhsic(
     if not all(kernel.is_positive_definite for kernel in chosen):
         raise ValueError(f"kernels must be positive definite for three or more variables, got {chosen}. Use Laplace.")
     reducer = reducer_for(distributed, group)
-    named = {f"variables[{index}]": variable for index, variable in enumerate(variables)}
-    first, *others = reducer.gather(**named)
-    pairs = [as_paired(first, other, ("variables[0]", f"variables[{i + 1}]")) for i, other in enumerate(others)]
-    samples = [pairs[0][0], *[pair[1] for pair in pairs]]
+    names = [f"variables[{index}]" for index in range(len(variables))]
+    if distributed:
+        variables = reducer.gather(**dict(zip(names, variables, strict=True)))
+    samples = as_all_paired(variables, names)
     grams = [kernel.gram(sample, None, reducer) for kernel, sample in zip(chosen, samples, strict=True)]
     return _dhsic(*grams, nonnegative=True)
 
 
 def _one_each(kernels: Sequence[Kernel | None] | Kernel | None, count: int) -> list[Kernel]:
-    if not isinstance(kernels, list | tuple):
+    if not isinstance(kernels, (list, tuple)):
         return [kernel_or_default(kernels, "kernels")] * count  # type: ignore[arg-type]
     if len(kernels) != count:
         raise ValueError(f"kernels must hold one kernel for each of the {count} variables, got {len(kernels)}.")

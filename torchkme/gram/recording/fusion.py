@@ -139,10 +139,10 @@ def _recorded(
             spec = encode([term.map(operands.index) for term in value.terms])
             differentiable = partial(_rules.differentiable_form, spec, backend, wanted)
         value = value.value()
-    found = tape.gradients(value)
-    gradients = [found.get(operands[slot], operands[slot].detach() * 0) for slot in wanted]
-    if value.code != FORM_VALUE or value.dtype != _dtype_of(arguments):  # NumPy promotes by other rules than torch
-        value = value.cast(_dtype_of(arguments))
+    found, dtype = tape.gradients(value), _dtype_of(arguments)
+    gradients = [found.get(operands[slot], operands[slot].filled(0)).to(dtype) for slot in wanted]
+    if value.code != FORM_VALUE or value.dtype != dtype:  # NumPy promotes by other rules than torch
+        value = value.cast(dtype)
     if call.nonnegative:
         value = value.masked_fill(value <= 0, 0)
     return Recipe(write(tape, operands, [value, *gradients], backend, is_small).run, wanted, differentiable)

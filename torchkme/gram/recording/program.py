@@ -90,6 +90,12 @@ def _zeros(device: torch.device, shape: tuple[int, int], dtype: torch.dtype) -> 
     return torch.zeros(shape, dtype=dtype, device=device)
 
 
+def _filled(like: Any, value: Any) -> np.ndarray:
+    result = np.empty(like.shape, like.dtype)
+    result.fill(value)
+    return result
+
+
 def _masked_fill(values: Any, mask: Any, value: float) -> Any:
     if mask is np.False_:
         return values
@@ -108,6 +114,7 @@ _NUMPY = {
     "tensor_of_array": torch.from_numpy,
     "cast": lambda values, dtype: values.astype(dtype, copy=False),
     "zeros": np.zeros,
+    "filled": _filled,
     "total": partial(np.add.reduce, axis=None),
     "size": lambda values: values.size,
     "masked_fill": _masked_fill,
@@ -122,6 +129,7 @@ _TORCH = {
     "tensor_of_scalar": lambda tensor: tensor,
     "tensor_of_array": lambda tensor: tensor,
     "cast": Tensor.to,
+    "filled": lambda like, value: torch.zeros_like(like).add_(value),
     "total": torch.sum,
     "size": torch.numel,
     "masked_fill": torch.masked_fill,

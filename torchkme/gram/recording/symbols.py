@@ -68,12 +68,16 @@ class Symbol:
     def new_ones(self, *size: Any) -> "Symbol":
         return self.new_zeros(*size) + 1
 
+    def filled(self, value: Any) -> "Symbol":
+        """A constant of this shape."""
+        return self.tape.step("filled({}, {})", self, value, kind=self.kind, dtype=self.dtype)
+
     def detach(self) -> "Symbol":
         return self._then("{}", self.kind) if self.pullback else self
 
     def sum(self, dim: int | None = None, keepdim: bool = False) -> "Symbol":
         if dim is None:
-            return self._then("total({})", "scalar", lambda g: self.detach() * 0 + g)
+            return self._then("total({})", "scalar", self.filled)
         return self._then(f"{{}}.sum(axis={dim}, keepdims={keepdim})", "array", self._spread)
 
     def mean(self) -> "Symbol":
@@ -87,7 +91,7 @@ class Symbol:
 
     def masked_fill(self, mask: "Symbol", value: float) -> "Symbol":
         def rule(g: Any) -> "Symbol":
-            return (g if _kind(g) != "number" else self.detach() * 0 + g).masked_fill(mask, 0)
+            return (g if _kind(g) != "number" else self.filled(g)).masked_fill(mask, 0)
 
         return self._combine("masked_fill({}, {}, {})", [self, mask, value], rule)
 

@@ -1,6 +1,7 @@
 """Measures of dependence, as modules that own their kernels."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -87,5 +88,10 @@ class DHSICLoss(nn.Module):
         self.distributed = distributed
 
     def forward(self, variables: Sequence[ArrayLike], group: Group = None) -> Tensor:
-        kernels = self.kernels if isinstance(self.kernels, Kernel) else list(self.kernels)  # type: ignore[call-overload]
-        return dhsic(variables, kernels, distributed=self.distributed, group=group)
+        kernels: Any = self.kernels
+        return dhsic(
+            variables,
+            kernels if isinstance(kernels, Kernel) else list(kernels),
+            distributed=self.distributed,
+            group=group,
+        )
