@@ -14,7 +14,6 @@ from torch import nn
 import torchkme as kme
 from torchkme.kernels import Gaussian
 
-SCALES = (0.25, 0.5, 1.0)
 NOISE_WIDTH = 12
 HIDDEN_FROM = 32  # pixels from here on are the lower half of an 8 x 8 image
 
@@ -52,21 +51,23 @@ def generate(seen, held_out, steps):
     generator = nn.Sequential(
         nn.Linear(NOISE_WIDTH, 128), nn.ReLU(), nn.Linear(128, 256), nn.ReLU(), nn.Linear(256, 64), nn.Sigmoid()
     )
-    loss = kme.nn.MMDLoss(Gaussian(scales=SCALES).resolve(seen))
+    loss = kme.nn.MMDLoss()
+    yardstick = loss.kernel.resolve(seen)  # one bandwidth, so that values can be compared
 
     def draw(count=768):
         return generator(torch.randn(count, NOISE_WIDTH))
 
     def gap(sample):
-        return kme.mmd2(sample.detach(), held_out, loss.kernel, unbiased=True)
+        return kme.mmd2(sample.detach(), held_out, yardstick, unbiased=True)
 
     before = gap(draw())
-    train(generator.parameters(), lambda: loss(draw(), seen).sqrt(), steps, 5e-3)
+    train(generator.parameters(), lambda: loss(draw(), seen), steps, 5e-3)
     print(f"   squared MMD to held-out digits: {before:.4f} before, {gap(draw(4000)):.4f} after", end="")
     print(f" (the training digits: {gap(seen):.4f})")
 
     def dense_loss(x, y):
-        xx, yy, xy = (dense_gaussian(*pair, loss.kernel.bandwidth, SCALES).mean() for pair in ((x, x), (y, y), (x, y)))
+        settings = yardstick.bandwidth, yardstick.scales
+        xx, yy, xy = (dense_gaussian(*pair, *settings).mean() for pair in ((x, x), (y, y), (x, y)))
         return xx + yy - 2 * xy
 
     fake = draw().detach().requires_grad_()
@@ -91,7 +92,7 @@ def strip_ink(seen, held_out, labels, held_out_labels, steps):
         return encoder.requires_grad_(False)
 
     def probe(encoder, targets):
-        return kme.nn.KernelRidge(ridge=1e-3).fit(encoder(seen), targets)(encoder(held_out))
+        return kme.nn.KernelRidge().fit(encoder(seen), targets)(encoder(held_out))
 
     for name, weight in (("without HSIC", 0), ("with HSIC", 30)):
         encoder = learn(weight)
@@ -114,7 +115,8 @@ def strip_ink(seen, held_out, labels, held_out_labels, steps):
 def complete(seen, held_out):
     print("3. Hidden lower halves, completed by a ConditionalMeanEmbedding")
     top, bottom, queries, truth = (part for images in (seen, held_out) for part in images.split(HIDDEN_FROM, 1))
-    bandwidth, ridge = 0.75 * Gaussian().resolve(top).bandwidth, 5e-4
+    model = kme.nn.ConditionalMeanEmbedding().fit(top, bottom)
+    bandwidth, ridge = model.fitted.kernel_x.bandwidth, model.fitted.ridge  # as it chose them, for the timing
 
     def conditional_mean():
         return kme.nn.ConditionalMeanEmbedding(Gaussian(bandwidth), ridge=ridge).fit(top, bottom).expect(queries)
@@ -125,7 +127,7 @@ def complete(seen, held_out):
         intercept = solved[:, :-1].sum(0) / solved[:, -1].sum()
         return dense_gaussian(queries, top, bandwidth) @ (solved[:, :-1] - solved[:, -1:] * intercept) + intercept
 
-    filled = conditional_mean()
+    filled = model.expect(queries)
     error, naive = ((guess - truth).square().mean().sqrt() for guess in (filled, bottom.mean(0)))
     print(f"   pixel error on held-out digits: {error:.3f} (the average lower half: {naive:.3f})")
     print_times("fit and completion", conditional_mean, dense_mean)

@@ -14,7 +14,6 @@ from statsmodels.datasets import anes96
 from torch import nn
 
 import torchkme as kme
-from torchkme.kernels import Gaussian
 
 FOLDS = 4
 
@@ -29,7 +28,7 @@ def load():
 def train(inputs, labels, age, strength, steps):
     model = nn.Sequential(nn.Linear(inputs.shape[1], 16), nn.Tanh(), nn.Linear(16, 1), nn.Flatten(0))
     optimiser = torch.optim.Adam(model.parameters(), 0.02, weight_decay=5e-3)
-    dependence = kme.nn.HSICLoss(Gaussian(1.0), Gaussian().resolve(age), unbiased=True)
+    dependence = kme.nn.HSICLoss()
     for _ in range(steps):
         scores = model(inputs)
         objective = nn.functional.binary_cross_entropy_with_logits(scores, labels) + strength * dependence(scores, age)

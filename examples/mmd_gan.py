@@ -1,7 +1,7 @@
 """An MMD-GAN with a gradient penalty (Binkowski et al., 2018), on a ring of eight Gaussians.
 
-The critic is a deep kernel. It learns to raise the MMD while the slope of its witness function is held near 1,
-which differentiates the lazy Gram matrices twice. The generator learns to lower the same MMD.
+The critic maps points to the features that MMDLoss compares. It learns to raise the MMD while the slope of its witness
+function is held near 1, which differentiates the lazy Gram matrices twice. The generator learns to lower the same MMD.
 """
 
 import argparse
@@ -11,7 +11,6 @@ import torch
 from torch import nn
 
 import torchkme as kme
-from torchkme.kernels import Deep, Gaussian, RationalQuadratic
 
 BATCH, NOISE = 256, 4
 
@@ -25,9 +24,11 @@ def network(inputs, outputs):
     return nn.Sequential(nn.Linear(inputs, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, outputs))
 
 
-def gradient_penalty(kernel, real, fake):
+def gradient_penalty(critic, kernel, real, fake):
     between = real.lerp(fake, torch.rand(len(real), 1)).requires_grad_()
-    witness = kernel(between, real).mean(1) - kernel(between, fake).mean(1)
+    at, real, fake = critic(between), critic(real), critic(fake)
+    kernel = kernel.resolve(real, fake)
+    witness = kernel(at, real).mean(1) - kernel(at, fake).mean(1)
     (slope,) = torch.autograd.grad(witness.sum(), between, create_graph=True)
     return (slope.norm(dim=1) - 1).relu().square().mean()
 
@@ -39,16 +40,16 @@ def descend(optimiser, objective):
 
 
 def train(steps):
-    generator, critic = network(NOISE, 2), Deep(network(2, 8), RationalQuadratic(1.0, scales=(0.1, 0.3, 1)))
-    loss = kme.nn.MMDLoss(critic, unbiased=True)
+    generator, critic, loss = network(NOISE, 2), network(2, 8), kme.nn.MMDLoss()
     optimisers = [torch.optim.Adam(model.parameters(), 3e-3, betas=(0.5, 0.9)) for model in (critic, generator)]
     schedules = [torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, steps) for optimiser in optimisers]
     # Progress is measured with a kernel that does not learn, against held-out data.
-    yardstick, probe, history = kme.nn.MMDLoss(Gaussian(0.3)).fit(ring(4000)), torch.randn(2000, NOISE), {}
+    yardstick, probe, history = kme.nn.MMDLoss().fit(ring(4000)), torch.randn(2000, NOISE), {}
     for step in range(1, steps + 1):
         real, fake = ring(BATCH), generator(torch.randn(BATCH, NOISE))
-        descend(optimisers[0], gradient_penalty(critic, real, fake.detach()) - loss(real, fake.detach()))
-        descend(optimisers[1], loss(real, fake))
+        penalty = gradient_penalty(critic, loss.kernel, real, fake.detach())
+        descend(optimisers[0], penalty - loss(critic(real), critic(fake.detach())))
+        descend(optimisers[1], loss(critic(real).detach(), critic(fake)))
         for schedule in schedules:
             schedule.step()
         if step % max(1, steps // 50) == 0:

@@ -5,10 +5,12 @@ import io
 
 import pytest
 import torch
+from sklearn.datasets import load_digits
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import torchkme as kme
+from benchmarks.studies import regularisers
 from tests import losses, oracle
 from torchkme.kernels import Deep, Delta, Energy, Gaussian
 from torchkme.nn import ConditionalIndependenceLoss, KSDLoss, MMDLoss
@@ -196,3 +198,33 @@ def test_conditional_independence_matches_the_exact_embedding():
         loss(*batch)
     expected = losses.circe(*batch, fit_y, fit_z, 1e-3, oracle.gaussian, oracle.gaussian)
     assert_close(loss.fit(fit_y, fit_z)(*batch), expected.float(), rtol=5e-3, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("penalty", "weight"),
+    [
+        (kme.nn.HSICLoss(kernel_y=Delta()), 100),
+        (kme.nn.HSICLoss(Gaussian("running_median"), Delta()), 100),
+        (kme.nn.CKALoss(kernel_y=Delta()), 10),
+        (regularisers.between_groups(), 10),
+    ],
+)
+def test_a_heavy_penalty_removes_a_nuisance_and_keeps_the_classifier(penalty, weight):
+    images, labels = map(torch.tensor, load_digits(return_X_y=True))
+    order = torch.randperm(len(labels))
+    train, test = [(images[rows].float() / 16, labels[rows]) for rows in (order[:1200], order[1200:])]
+    accuracy, probe = regularisers.outcome(penalty, weight, train, test, steps=600)
+    assert accuracy > 0.85
+    assert probe < 0.8  # without the penalty, it is above 0.9
+
+
+def test_the_default_loss_sees_detail_that_the_median_alone_misses():
+    centres = 3 * torch.tensor([[1.0, 0], [0, 1], [-1, 0], [0, -1]]).repeat(50, 1)
+    sharp, blurred = [centres + spread * torch.randn(200, 2) for spread in (0.05, 0.5)]
+    assert MMDLoss(unbiased=True)(blurred, sharp) > 0.015 > 10 * kme.mmd2(blurred, sharp)
+
+
+def test_a_saved_reference_keeps_its_scales():
+    x, reference = torch.randn(30, 2), torch.randn(200, 2)
+    for loss in (MMDLoss().fit(reference), MMDLoss(Gaussian()).fit(reference)):
+        assert reloaded(reloaded(loss, MMDLoss()), MMDLoss())(x) == loss(x)
