@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "schedule.h"
+
 namespace kme {
 namespace {
 
@@ -10,6 +12,7 @@ namespace {
 constexpr int kLongestEdge = 16, kShortestEdge = 3;
 constexpr std::int64_t kPanelElements = 1 << 18;
 constexpr int kBlocksPerThread = 3;
+constexpr int kPanelsPerSide = 4;  // at most: the points, two changed copies of them, and their gradient
 // Costs count one feature of one tile. A profile costs about 12; waking a thread pays from about 150.
 constexpr double kProfileCost = 12, kCostPerThread = 150;
 
@@ -29,7 +32,8 @@ Span Axis::span(std::int64_t index) const {
   return {index * edge, points, static_cast<int>(std::min(edge, ceil_div(points, kTile) - index * edge))};
 }
 
-BlockCursor::BlockCursor(const Call& call, const Term* first, const Term* last, int max_threads)
+BlockCursor::BlockCursor(const Call& call, const Term* first, const Term* last, int max_threads,
+                         std::size_t number_bytes)
     : batches_(call.batch) {
   const auto rows = [&](int slot) { return call.operands[slot].rows; };
   double tiles = 0, cost = 0;
@@ -48,7 +52,11 @@ BlockCursor::BlockCursor(const Call& call, const Term* first, const Term* last, 
   }
   threads_ = std::clamp<double>(cost / kCostPerThread, 1, max_threads);
   const double balanced = threads_ == 1 ? kLongestEdge : std::sqrt(tiles / (kBlocksPerThread * threads_));
-  const int edge = std::clamp<double>(balanced, kShortestEdge, longest_edge(widest));
+  int edge = std::clamp<double>(balanced, kShortestEdge, longest_edge(widest));
+  // Within the limit on scratch, blocks shrink first, and then threads go.
+  const double tile_bytes = 2.0 * kPanelsPerSide * kTile * widest * number_bytes;
+  while (edge > 1 && affordable_threads(edge * tile_bytes, threads_) < threads_) --edge;
+  threads_ = affordable_threads(edge * tile_bytes, threads_);
   for (const Term* term = first; term != last; ++term) {
     grids_.push_back({term, Axis(rows(term->factors[0].x), edge), Axis(rows(term->factors[0].y), edge)});
   }

@@ -53,7 +53,7 @@ int longest_edge(std::int64_t width);
 
 class BlockCursor {
  public:
-  BlockCursor(const Call& call, const Term* first, const Term* last, int max_threads);
+  BlockCursor(const Call& call, const Term* first, const Term* last, int max_threads, std::size_t number_bytes);
 
   int threads() const { return threads_; }
   bool next(Block& block);

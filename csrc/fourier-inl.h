@@ -74,7 +74,8 @@ void fourier_sums(const FourierCall& call, const Threads& threads) {
   // With many points a task takes every frequency, so that the points are packed once.
   const Axis frequencies(all.points,
                          points.blocks >= 4 * threads.count ? all.tiles : ceil_div(all.tiles, 2 * threads.count));
-  const int count = std::clamp<std::int64_t>(points.blocks * frequencies.blocks, 1, threads.count);
+  const int count = affordable_threads(1.0 + points.edge * kTile * width * sizeof(T),
+                                       std::clamp<std::int64_t>(points.blocks * frequencies.blocks, 1, threads.count));
   std::vector<FourierBlock<T>> seats(seat_count(count));
   std::int64_t cell = 0;
   const auto claim = [&](int seat) {

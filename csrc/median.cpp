@@ -29,7 +29,8 @@ Split split_at(const double* sorted, std::int64_t n, double limit) {
     split.count += high - low;
     if (const double size = sorted[high] - sorted[low]; size > split.below.size) split.below = {size, low, high};
     if (low == 0) continue;
-    if (const double size = sorted[high] - sorted[low - 1]; size < split.above.size) split.above = {size, low - 1, high};
+    if (const double size = sorted[high] - sorted[low - 1]; size < split.above.size)
+      split.above = {size, low - 1, high};
   }
   return split;
 }
@@ -43,7 +44,8 @@ Gap median_gap(const double* sorted, std::int64_t n) {
   Gap least = ties.above, most{sorted[n - 1] - sorted[0], 0, n - 1};
   for (int step = 1; least.size < most.size; ++step) {
     const double share = (rank - before - 0.5) / (through - before);
-    double limit = step % 4 ? least.size + share * (most.size - least.size) : std::sqrt(least.size) * std::sqrt(most.size);
+    double limit =
+        step % 4 ? least.size + share * (most.size - least.size) : std::sqrt(least.size) * std::sqrt(most.size);
     if (!(least.size <= limit && limit < most.size)) limit = least.size;
     const Split split = split_at(sorted, n, limit);
     if (split.count >= rank) {

@@ -84,8 +84,11 @@ class Core {
   py::object fourier_sums(py::handle points, py::handle origin, py::handle frequencies, py::handle weights,
                           bool is_double) const {
     Arrays arrays(kUnbatched);
-    FourierCall call{{}, arrays.read(points, is_double), arrays.read(origin, is_double),
-                     arrays.read(frequencies, is_double), weights.is_none() ? Array{} : arrays.read(weights, is_double)};
+    FourierCall call{{},
+                     arrays.read(points, is_double),
+                     arrays.read(origin, is_double),
+                     arrays.read(frequencies, is_double),
+                     weights.is_none() ? Array{} : arrays.read(weights, is_double)};
     require_shape(call.origin, 1, std::max<std::int64_t>(call.points.width, 1), "origin");
     require_shape(call.frequencies, call.frequencies.rows, call.points.width, "frequencies");
     if (!weights.is_none()) require_shape(call.weights, 1, call.points.rows, "weights");
@@ -97,7 +100,8 @@ class Core {
 
   py::object median_gaps(py::handle sorted) const {
     Arrays arrays(kUnbatched);
-    const Array values = arrays.read(sorted, true), pairs = arrays.make({values.rows, 2}, py::dtype::of<std::int64_t>());
+    const Array values = arrays.read(sorted, true),
+                pairs = arrays.make({values.rows, 2}, py::dtype::of<std::int64_t>());
     without_gil([&](const Threads& threads) { kme::median_gaps(values, pairs, threads); });
     return arrays.results[0];
   }

@@ -46,8 +46,8 @@ struct Term {
 
 struct Program {
   std::vector<Term> terms;
-  std::vector<int> wanted;  // the slots whose gradients a form returns
-  std::vector<int> points;  // the slots in the call's dtype
+  std::vector<int> wanted;      // the slots whose gradients a form returns
+  std::vector<int> points;      // the slots in the call's dtype
   std::vector<int> parameters;  // those of metrics and gains, which are float64
 };
 

@@ -1,11 +1,14 @@
 #include "schedule.h"
 
+#include <sys/mman.h>
+
 #include <atomic>
 #include <chrono>
 #include <cstring>
 #include <deque>
 #include <exception>
 #include <mutex>
+#include <new>
 #include <stdexcept>
 #include <thread>
 
@@ -15,13 +18,34 @@
 
 namespace kme {
 
+constexpr std::size_t kMappedBytes = 1 << 18;
+constexpr std::align_val_t kLine{64};
+
+void Scratch::Release::operator()(void* memory) const {
+  if (size < kMappedBytes) return ::operator delete(memory, kLine);
+  munmap(memory, size);
+}
+
+std::size_t Scratch::bytes() const {
+  std::size_t total = 0;
+  for (const Buffer& buffer : buffers_) total += buffer ? buffer.get_deleter().size : 0;
+  return total;
+}
+
 void* Scratch::take_bytes(std::size_t size, bool zeroed) {
-  if (used_ == buffers_.size()) buffers_.emplace_back();
-  std::vector<Line>& buffer = buffers_[used_++];
-  const std::size_t lines = size / sizeof(Line) + 1;
-  if (buffer.size() < lines) buffer = std::vector<Line>(lines);
-  if (zeroed) std::memset(buffer.data(), 0, size);
-  return buffer.data();
+  if (used_ == buffers_.size()) buffers_.emplace_back(nullptr, Release{0});
+  Buffer& buffer = buffers_[used_++];
+  if (const std::size_t padded = size / 64 * 64 + 64; !buffer || buffer.get_deleter().size < padded) {
+    buffer.reset();
+    void* memory = padded < kMappedBytes
+                       ? std::memset(::operator new(padded, kLine), 0, padded)
+                       : mmap(nullptr, padded, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (memory == MAP_FAILED) throw std::bad_alloc();
+    buffer = Buffer(memory, Release{padded});
+  } else if (zeroed) {
+    std::memset(buffer.get(), 0, size);
+  }
+  return buffer.get();
 }
 
 namespace {
@@ -65,6 +89,13 @@ class Queue {
         scratch_(callers_scratch(seats)),
         states_(seats, State::kFree),
         order_(seats) {}
+
+  ~Queue() {
+    std::size_t kept = 0;
+    for (Scratch& scratch : scratch_) {
+      if ((kept += scratch.bytes()) > kKeptScratchBytes) scratch = Scratch();
+    }
+  }
 
   void work(int worker) noexcept {
     try {

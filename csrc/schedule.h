@@ -1,6 +1,7 @@
 // Threading and scratch memory.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -11,10 +12,14 @@
 
 namespace kme {
 
+// What all threads of a call may use between them, and what stays for the next call.
+constexpr std::size_t kScratchBytes = 192 << 20, kKeptScratchBytes = 32 << 20;
+
 // Aligned buffers that are handed out again after reset(), so that steady state allocates nothing.
 class Scratch {
  public:
   void reset() { used_ = 0; }
+  std::size_t bytes() const;
 
   template <class T>
   T* take(std::int64_t count) {
@@ -26,12 +31,15 @@ class Scratch {
   }
 
  private:
-  struct alignas(64) Line {
-    char bytes[64];
+  // Large ones come straight from the system, which gives pages only once they are written, and takes them back.
+  struct Release {
+    std::size_t size;
+    void operator()(void* memory) const;
   };
+  using Buffer = std::unique_ptr<void, Release>;
   void* take_bytes(std::size_t size, bool zeroed);
 
-  std::vector<std::vector<Line>> buffers_;
+  std::vector<Buffer> buffers_;
   std::size_t used_ = 0;
 };
 
@@ -45,6 +53,11 @@ struct OrderedTasks {
 
 // Two seats a thread, so that a short task does not wait for a long one before it.
 inline int seat_count(int threads) { return 2 * threads; }
+
+// How many threads can work within the scratch limit, if a seat takes so much. One always may.
+inline int affordable_threads(double seat_bytes, int wanted) {
+  return std::clamp<double>(kScratchBytes / (seat_count(1) * seat_bytes), 1, wanted);
+}
 
 void run_in_order(const OrderedTasks& tasks, int thread_count, const Threads& threads);
 

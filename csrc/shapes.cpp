@@ -28,7 +28,8 @@ Shape checked_term(const Term& term, const std::vector<Array>& operands) {
     require(width > 0, "Points need at least one column.");
     require_shape(at(factor.x), n, width, "left points");
     require_shape(at(factor.y), m, width, "right points");
-    if (factor.metric != kAbsent) require_shape(at(factor.metric), 1, at(factor.metric).width == 1 ? 1 : width, "metric");
+    if (factor.metric != kAbsent)
+      require_shape(at(factor.metric), 1, at(factor.metric).width == 1 ? 1 : width, "metric");
     if (factor.argument == Argument::kCross || factor.u != kAbsent || factor.v != kAbsent) {
       require_shape(at(factor.u), n, width, "left directions");
       require_shape(at(factor.v), m, width, "right directions");
@@ -46,8 +47,8 @@ Shape checked_term(const Term& term, const std::vector<Array>& operands) {
 void require_shape(const Array& array, std::int64_t rows, std::int64_t width, const char* role) {
   if (array.rows == rows && array.width == width) return;
   const auto text = [](std::int64_t a, std::int64_t b) { return std::to_string(a) + " x " + std::to_string(b); };
-  throw std::invalid_argument(std::string("The ") + role + " of a Gram matrix must have the shape " + text(rows, width) +
-                              ", got " + text(array.rows, array.width) + ".");
+  throw std::invalid_argument(std::string("The ") + role + " of a Gram matrix must have the shape " +
+                              text(rows, width) + ", got " + text(array.rows, array.width) + ".");
 }
 
 Shape checked_shape(const Program& program, const std::vector<Array>& operands, Reduction reduction) {

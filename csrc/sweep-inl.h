@@ -90,9 +90,9 @@ class BlockSweep {
 
   void add_form() {
     const int copies = mirrored_ ? 2 : 1;
-    sum_ +=
-        copies * (factors_.size() == 1 && factors_[0].repeats() == 1 ? sum_tile(factors_[0].values, region_.rows)
-                                       : dot_tiles(factors_[0].values, product(nullptr, &factors_[0]), region_.rows));
+    sum_ += copies * (factors_.size() == 1 && factors_[0].repeats() == 1
+                          ? sum_tile(factors_[0].values, region_.rows)
+                          : dot_tiles(factors_[0].values, product(nullptr, &factors_[0]), region_.rows));
     // A diagonal tile of a symmetric term is its own transpose, so its x side is all of it.
     const int sides = block.term->symmetric && !mirrored_ ? 1 : 2;
     for (FactorBlock<T>& factor : factors_) {
@@ -144,7 +144,7 @@ class BlockSweep {
 
 template <class T>
 void sweep(const Call& call, const Term* first, const Term* last, Outputs& outputs, const Threads& threads) {
-  BlockCursor cursor(call, first, last, threads.count);
+  BlockCursor cursor(call, first, last, threads.count, sizeof(T));
   std::vector<BlockSweep<T>> seats(seat_count(cursor.threads()));
   run_in_order({[&](int seat) { return cursor.next(seats[seat].block); },
                 [&](int seat, Scratch& scratch) { seats[seat].compute(call, outputs, scratch); },

@@ -49,7 +49,7 @@ def train(steps):
         real, fake = ring(BATCH), generator(torch.randn(BATCH, NOISE))
         penalty = gradient_penalty(critic, loss.kernel, real, fake.detach())
         descend(optimisers[0], penalty - loss(critic(real), critic(fake.detach())))
-        descend(optimisers[1], loss(critic(real).detach(), critic(fake)))
+        descend(optimisers[1], loss(critic(real), critic(fake)))
         for schedule in schedules:
             schedule.step()
         if step % max(1, steps // 50) == 0:

@@ -7,7 +7,20 @@ import torchkme
 
 ROOT = Path(torchkme.__file__).parent
 BOTTOM_UP = [
-    *("_autograd", "_inputs", "_numerics", "_backends", "solvers", "gram", "kernels", "features"),
+    *(
+        "_autograd",
+        "_columns",
+        "_text",
+        "_conversion",
+        "_inputs",
+        "_numerics",
+        "_state",
+        "_backends",
+        "solvers",
+        "gram",
+        "kernels",
+        "features",
+    ),
     *("_out_of_core", "statistics", "embedding", "significance", "stream", "nn", "plot", "__init__", "__main__"),
 ]
 

@@ -12,7 +12,8 @@ import torch
 
 import torchkme as kme
 from torchkme import features, nn, stream
-from torchkme.kernels import Deep, Formula, Gaussian, Laplace, Matern, Polynomial
+from torchkme._state.manifest import FORMAT
+from torchkme.kernels import Deep, Formula, Gaussian, Laplace, Matern, Polynomial, RationalQuadratic
 
 SAVED = Path(__file__).parent / "saved"
 
@@ -22,10 +23,13 @@ def fit(module, x, y):
 
 
 def resolve(kernel, x, y):
-    kernel = kernel.resolve(x)
-    for parameter in kernel.parameters():
+    return stretch(kernel.resolve(x), x, y)
+
+
+def stretch(module, x, y):
+    for parameter in module.parameters():
         torch.nn.init.uniform_(parameter, 0.2, 0.8)
-    return kernel
+    return module
 
 
 def update(module, x, y):
@@ -76,6 +80,13 @@ MODULES = {
         gram,
     ),
     "running_median": (lambda: nn.MMDLoss(Gaussian("running_median")), see_a_batch, lambda m, x, y: m(x, y)),
+    "hsic_loss": (
+        lambda: nn.HSICLoss(Gaussian(1e5), Laplace(2.0, learnable=True)),
+        stretch,
+        lambda m, x, y: m(1e5 * x, y),
+    ),
+    "dhsic_loss": (lambda: nn.DHSICLoss(Matern(1e5)), stretch, lambda m, x, y: m([1e5 * x, 1e5 * y, 1e5 * x * y])),
+    "ksd_loss": (lambda: nn.KSDLoss(torch.neg, RationalQuadratic(0.7)), stretch, call),
     "fourier_features": (
         lambda: features.RandomFourierFeatures(Gaussian(1.0), 2, 16, seed=1),
         lambda m, x, y: features.RandomFourierFeatures(Gaussian(0.5), 2, 16, seed=2),
@@ -90,6 +101,11 @@ MODULES = {
     "conditional_independence": (nn.ConditionalIndependenceLoss, fit, lambda m, x, y: m(x + y, x, y)),
     "ridge": (nn.KernelRidge, fit, call),
     "ridge_landmarks": (lambda: nn.KernelRidge(ridge=1e-2, solver=kme.solvers.Nystrom(8)), fit, call),
+    "deep_ridge": (
+        lambda: nn.KernelRidge(Deep(torch.nn.Sequential(torch.nn.Linear(2, 3), torch.nn.Tanh()))),
+        fit,
+        call,
+    ),
     "machine": (lambda: nn.KernelMachine("huber"), lambda m, x, y: m.fit(x, y[:, 0]), call),
     "gaussian_process": (
         lambda: nn.GaussianProcess(noise=0.1),
@@ -124,7 +140,7 @@ def test_saved_state_reproduces_its_output(path):
 
 
 def test_every_module_has_a_saved_state():
-    assert {path.stem for path in SAVED.glob("*/*.pt")} == set(MODULES)
+    assert {path.stem for path in SAVED.glob(f"{FORMAT}/*.pt")} == set(MODULES)
 
 
 def save_missing(folder):

@@ -42,6 +42,8 @@ class Function(torch.autograd.Function):
 
 def is_plain(tensors: Sequence[Tensor]) -> bool:
     """Whether the dispatcher would have nothing to do: ordinary memory, and no tracer or mode looking on."""
+    if torch._C._is_tracing():
+        raise RuntimeError("torch.jit.trace cannot see torchkme's kernels. Use torch.compile or torch.export.")
     for tensor in tensors:
         if torch._C._dispatch_isTensorSubclassLike(tensor) or tensor._is_zerotensor() or tensor.is_neg():
             return False

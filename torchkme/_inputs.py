@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import reduce
 from numbers import Integral
 from typing import Any, NamedTuple, TypeAlias
 
@@ -10,26 +11,29 @@ import torch
 from torch import Tensor
 
 from torchkme._autograd import is_readable
+from torchkme._columns import columns_of, in_order, named
+from torchkme._conversion import converted
+from torchkme._text import check_not_text
 
-ArrayLike: TypeAlias = Tensor | np.ndarray | Sequence[Any]
+ArrayLike: TypeAlias = Tensor | np.ndarray | Sequence[Any]  # or a data frame or series
+Randomness: TypeAlias = torch.Generator | int | None
 
 DENSE_LIMIT_BYTES = 2**33
+_ORIGIN_ROWS = 5
 
 
-def as_tensor(values: ArrayLike | float) -> Tensor:
-    """Tensors pass through; arrays, data frames, lists and numbers are converted."""
+def as_tensor(values: ArrayLike | float, name: str = "An argument", labels: bool = False) -> Tensor:
+    """Tensors pass through; arrays, data frames, lists and numbers are converted. Only ``labels`` may be text."""
     if isinstance(values, Tensor):
         return values
-    if hasattr(values, "__array__"):
-        values = np.asarray(values)
-        if not values.flags.writeable or min(values.strides, default=0) < 0:  # torch warns of one, refuses the other
-            values = values.copy()
-    return torch.as_tensor(values)
+    return converted(values, name) if labels else check_not_text(converted(values, name), name)
 
 
 def as_sample(values: ArrayLike, name: str, min_rows: int = 1) -> Tensor:
     """A sample as an (n, d) tensor. Integers stay integers, so that kernels can compare them exactly."""
-    sample = as_tensor(values)
+    sample = values if isinstance(values, Tensor) else converted(values, name)
+    if sample.layout is not torch.strided:
+        raise TypeError(f"{name} is sparse, which is not read. Pass {name}.to_dense().")
     if sample.ndim == 1:
         sample = sample[:, None]
     if sample.ndim != 2:
@@ -65,11 +69,29 @@ def as_comparable(
 ) -> tuple[Tensor, Tensor]:
     """Two samples from one space: the same columns, device and dtype."""
     x, y = as_sample(x, names[0], min_rows), as_sample(y, names[1], min_rows)
+    if (columns := columns_of(x)) is not None:
+        y = in_order(y, columns, names[1], names[0])
     _check_same_size(x, y, 1, names)
     if x.dtype == y.dtype:
         return x, y
+    for sample, name in zip((x, y), names, strict=True):
+        check_not_text(sample, f"Of {names[0]} and {names[1]}, only {name}")
     dtype = torch.promote_types(x.dtype, y.dtype)
-    return x.to(dtype), y.to(dtype)
+    if dtype.is_floating_point and not (x.is_floating_point() and y.is_floating_point()):
+        dtype = torch.promote_types(dtype, _holding(y if x.is_floating_point() else x))
+    return _cast(x, dtype), _cast(y, dtype)
+
+
+def as_all_comparable(samples: Sequence[ArrayLike], name: str) -> list[Tensor]:
+    """:func:`as_comparable` for any number of samples, in the column order of the first."""
+    pooled = [as_sample(sample, f"{name}[{i}]") for i, sample in enumerate(samples)]
+    for i in (*range(1, len(pooled)), *range(1, len(pooled))):  # twice, so that all reach one dtype
+        pooled[0], pooled[i] = as_comparable(pooled[0], pooled[i], (f"{name}[0]", f"{name}[{i}]"))
+    return pooled
+
+
+def _cast(sample: Tensor, dtype: torch.dtype) -> Tensor:
+    return sample if sample.dtype == dtype else named(sample.to(dtype), columns_of(sample))
 
 
 def as_paired(
@@ -90,20 +112,41 @@ def as_all_paired(variables: Sequence[ArrayLike], names: Sequence[str]) -> list[
 
 
 def as_floating(values: Tensor) -> Tensor:
-    return values if values.is_floating_point() else values.to(torch.get_default_dtype())
+    return values if values.is_floating_point() else values.to(_holding(check_not_text(values)))
+
+
+def as_all_floating(samples: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Samples of one dtype, as floats of one dtype."""
+    if samples[0].is_floating_point():
+        return samples
+    dtype = reduce(torch.promote_types, [_holding(check_not_text(sample)) for sample in samples])
+    return [sample.to(dtype) for sample in samples]
+
+
+def _holding(integers: Tensor) -> torch.dtype:
+    """The default float dtype, or float64 if they are seen to be too large for float32."""
+    is_large = (
+        integers.itemsize > 2 and integers.numel() and is_readable(integers) and integers.double().abs().max() > 2**24
+    )
+    return torch.float64 if is_large else torch.get_default_dtype()
 
 
 def without_half(points: Tensor) -> Tensor:
     """Half precision becomes float32, in which points can be added and joined without rounding or autocast."""
-    return points.to(working_dtype(points)) if points.is_floating_point() else points
+    return _cast(points, working_dtype(points)) if points.is_floating_point() else points
 
 
 def as_points(samples: Sequence[Tensor]) -> Sequence[Tensor]:
     """Floating points with the same differences. Integers move to the origin first, which keeps their digits."""
     if samples[0].is_floating_point():
         return samples
-    origin = samples[0][:1].long()
-    return [as_floating(sample.long() - origin) for sample in samples]
+    wide = [check_not_text(sample).long() for sample in samples]
+    if samples[0].itemsize > 2:
+        rows = wide[0] if wide[0].shape[0] else wide[-1]
+        few = rows[torch.arange(_ORIGIN_ROWS, device=rows.device) * rows.shape[0] // _ORIGIN_ROWS]
+        origin = few.sort(0).values[_ORIGIN_ROWS // 2]  # among the bulk, whatever the outliers
+        wide = [sample - origin for sample in wide]
+    return as_all_floating(wide)
 
 
 def working_dtype(*tensors: Tensor) -> torch.dtype:
@@ -147,7 +190,7 @@ class Weights(NamedTuple):
 
 def as_weights(weights: ArrayLike | None, sample: Any, name: str, min_rows: int = 1) -> Weights:
     """None gives all rows the same weight."""
-    weights = sample.new_ones(sample.shape[0]) if weights is None else as_tensor(weights)
+    weights = sample.new_ones(sample.shape[0]) if weights is None else as_tensor(weights, name)
     if weights.shape != sample.shape[:1]:
         raise ValueError(
             f"{name} must hold one weight per row, shape ({sample.shape[0]},), got {tuple(weights.shape)}."
@@ -171,10 +214,17 @@ def check_positive(value: float, name: str) -> float:
 def check_finite(**tensors: Tensor) -> None:
     """Refuses NaN and inf. This waits for the device, so losses do not call it."""
     for name, tensor in tensors.items():
-        if math.isfinite(tensor.detach().sum().abs()):  # one pass; only a sum that overflows needs the count
+        is_inexact = tensor.is_floating_point() or tensor.is_complex()
+        if not is_inexact or math.isfinite(tensor.detach().sum().abs()):  # only a sum that overflows needs the count
             continue
         if bad := int((~torch.isfinite(tensor)).sum()):
-            raise ValueError(f"{name} holds {bad} NaN or infinite value(s). Drop or impute those rows.")
+            columns = columns_of(tensor)
+            where = (
+                ""
+                if columns is None
+                else f", first in column {columns[int((~tensor.isfinite()).any(0).int().argmax())]!r}"
+            )
+            raise ValueError(f"{name} holds {bad} NaN or infinite value(s){where}. Drop or impute those rows.")
 
 
 def check_fits(what: str, shape: Sequence[int], dtype: torch.dtype, alternative: str) -> None:
@@ -200,7 +250,17 @@ def check_rank(value: int, name: str, rows: int) -> int:
     return int(value)
 
 
-def numpy_generator(generator: torch.Generator | None) -> np.random.Generator:
+def as_generator(generator: Randomness) -> torch.Generator | None:
+    """An integer is a seed."""
+    if isinstance(generator, Integral):
+        return torch.Generator().manual_seed(int(generator))
+    if not isinstance(generator, torch.Generator | None):
+        raise TypeError(f"generator must be a torch.Generator or a whole number as its seed, got {generator!r}.")
+    return generator
+
+
+def numpy_generator(generator: Randomness) -> np.random.Generator:
     """NumPy's samplers, seeded by one draw. Torch has no public gamma sampler that takes a generator."""
+    generator = as_generator(generator)
     device = torch.device("cpu") if generator is None else generator.device
     return np.random.default_rng(int(torch.randint(2**62, (), generator=generator, device=device)))

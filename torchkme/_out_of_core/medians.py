@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from torchkme._out_of_core.rows import Rows, pooled_rows, spans
+from torchkme._text import is_text
 from torchkme.gram import projections, subsample_ranks, subsample_size
 from torchkme.kernels import Kernel, RadialKernel
 from torchkme.kernels._base import View, copied
@@ -16,9 +17,13 @@ _COLUMN_ENTRIES = 2**24  # held at once, for a median of each feature
 @torch.no_grad()
 def resolved_in_parts(kernel: Kernel, samples: Sequence[Rows], device: torch.device) -> Kernel:
     """``kernel.resolve(*samples)`` on that device, holding one number for each row."""
+    for sample in samples:
+        sample.order_as(kernel.columns)
+    if is_text(samples[0].head):
+        kernel = kernel.for_text()
     if kernel.is_resolved:
         return kernel
-    kernel = copied(kernel, torch.clone, kernel.parameters())
+    kernel = copied(kernel, torch.clone, lambda shared: shared)
     for part, view in kernel.unresolved_parts():
         take = _median_per_feature if part.rule == "median_per_feature" else _median
         part.fix(take(part, view, samples, device))

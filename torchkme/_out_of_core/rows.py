@@ -2,13 +2,18 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchkme._inputs import ArrayLike, as_sample, check_same_device
+from torchkme._columns import Columns, columns_of, places_of
+from torchkme._conversion import is_loader
+from torchkme._inputs import ArrayLike, as_comparable, as_sample, check_same_device
+from torchkme._text import is_text
+
+Batches: TypeAlias = ArrayLike | Iterable[Any]
 
 _CPU_CHUNK_ELEMENTS = 2**22
 _DEVICE_CHUNK_ELEMENTS = 2**26
@@ -17,11 +22,15 @@ _DEVICE_CHUNK_ELEMENTS = 2**26
 class Rows:
     """A sample that is checked at once, but converted only where it is read."""
 
-    def __init__(self, values: ArrayLike, name: str, min_rows: int = 1) -> None:
+    def __init__(self, values: Any, name: str, min_rows: int = 1) -> None:
         self.name = name
-        self.source: Any = values if isinstance(values, np.ndarray) else as_sample(values, name, min_rows).detach()
-        if self.source is values:
-            as_sample(torch.empty(self.source.shape, device="meta"), name, min_rows)  # checks the shape alone
+        self.columns: Columns = None
+        self.source: Any = values
+        if isinstance(values, np.ndarray):
+            as_sample(torch.empty(values.shape, device="meta"), name, min_rows)  # checks the shape alone
+        else:
+            sample = as_sample(values, name, min_rows)
+            self.source, self.columns = sample.detach(), columns_of(sample)
         self.head = self[:1]
 
     def __len__(self) -> int:
@@ -38,6 +47,11 @@ class Rows:
     def device(self) -> torch.device:
         return self.head.device
 
+    def order_as(self, columns: Columns, other: str = "the data given before") -> None:
+        """Puts a frame's columns in that order."""
+        if (places := places_of(self.columns, columns, self.name, other)) is not None:
+            self.source, self.head, self.columns = self.source[:, places], self.head[:, places], columns
+
     def chunk_rows(self, device: torch.device) -> int:
         """How many rows to handle at once on that device."""
         return max(1, (_CPU_CHUNK_ELEMENTS if device.type == "cpu" else _DEVICE_CHUNK_ELEMENTS) // self.shape[1])
@@ -51,6 +65,25 @@ class Rows:
         return (self[part].to(device) for part in parts)
 
 
+def batches_of(values: Batches, name: str) -> Iterator[Rows]:
+    """A sample as one batch, or those of a loader. Batches without rows are left out."""
+    for batch in values if is_loader(values) else [values]:
+        rows = Rows(_only_part(batch, name) if batch is not values else batch, name, 0)
+        if len(rows):
+            yield rows
+
+
+def _only_part(batch: Any, name: str) -> Any:
+    """A loader over a ``TensorDataset`` gives lists of tensors."""
+    if isinstance(batch, dict) or (isinstance(batch, list | tuple) and any(isinstance(part, Tensor) for part in batch)):
+        if isinstance(batch, dict) or len(batch) > 1:
+            raise ValueError(
+                f"Each batch of {name} has {len(batch)} parts. Choose the points, as in (batch[0] for batch in {name})."
+            )
+        return batch[0]
+    return batch
+
+
 def spans(count: int, size: int) -> list[slice]:
     return [slice(start, min(start + size, count)) for start in range(0, count, size)]
 
@@ -58,6 +91,10 @@ def spans(count: int, size: int) -> list[slice]:
 def check_alike(x: Rows, y: Rows, axis: int) -> None:
     """The same device, and as many rows (axis 0) or columns (axis 1)."""
     check_same_device(x.head, y.head)
+    if axis == 1:
+        y.order_as(x.columns, x.name)
+        if is_text(x.head) != is_text(y.head):
+            as_comparable(x.head, y.head)  # which refuses that
     if x.shape[axis] != y.shape[axis]:
         what = ("rows", "columns")[axis]
         raise ValueError(f"x and y must have the same number of {what}, got shapes {x.shape} and {y.shape}.")

@@ -2,15 +2,19 @@
 
 import copy
 import math
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchkme._inputs import ArrayLike, check_finite, working_dtype
+from torchkme._columns import Columns, places_of
+from torchkme._inputs import ArrayLike, check_finite, check_fits, working_dtype
 from torchkme._out_of_core.rows import Rows, spans
-from torchkme._out_of_core.state import Stateful
-from torchkme.features import NystromFeatures, sample_frequencies
-from torchkme.features._fourier import check_stationary, frequency_count
+from torchkme._state import LocalState, Saved, check_shapes, off_meta
+from torchkme._text import check_not_text
+from torchkme.features import NystromFeatures
+from torchkme.features._fourier import check_stationary, frequency_blocks, frequency_count
 from torchkme.gram import fourier_sums
 from torchkme.kernels import Kernel
 from torchkme.kernels._arguments import check_resolved, frozen
@@ -18,10 +22,14 @@ from torchkme.kernels._arguments import check_resolved, frozen
 _CPU_FEATURE_ELEMENTS = 2**20  # features held at once: within the cache, or enough to fill a GPU
 _DEVICE_FEATURE_ELEMENTS = 2**24
 _ORIGIN_ROWS = 5
+_BLOCK_ENTRIES = 2**22  # of the frequencies, in float64 at a time
+_MOST_FLOAT32_ENTRIES = 2**25  # more frequencies are held in bfloat16
 
 
-class Sketch(Stateful):
+class Sketch(LocalState):
     """A feature map that stays the same for the life of a stream."""
+
+    columns: Columns = None
 
     @property
     def width(self) -> int:
@@ -48,13 +56,22 @@ class Sketch(Stateful):
         elements = _CPU_FEATURE_ELEMENTS if self.device.type == "cpu" else _DEVICE_FEATURE_ELEMENTS
         return max(1, elements // max(1, self.width))
 
-    def for_dimension(self, dimension: int, name: str) -> "Sketch":
-        """The sketch for points of so many columns. This one stays as it is."""
+    def for_points(self, dimension: int, columns: Columns, name: str) -> "Sketch":
+        """The sketch for points of so many columns, with their names if it has none yet. This one stays as it is."""
         if dimension != self.dimension:
             raise ValueError(
                 f"{name} must have {self.dimension} column(s), as this stream's points do; got {dimension}."
             )
-        return self
+        if columns is None or self.columns is not None:
+            return self
+        sketch = copy.copy(self)
+        sketch.columns = columns
+        return sketch
+
+    def for_rows(self, rows: Rows) -> "Sketch":
+        """:meth:`for_points`, after putting a frame's columns in the order of the earlier ones."""
+        rows.order_as(self.columns)
+        return self.for_points(rows.shape[1], rows.columns, rows.name)
 
     def moments(self, points: Tensor, weights: Tensor | None = None) -> Tensor:
         """The float64 sums of ``w f`` and of ``(w f)^2`` over the points, for each feature f and last for f = 1."""
@@ -69,12 +86,22 @@ class Sketch(Stateful):
         return totals
 
     def matches(self, other: "Sketch") -> bool:
-        ours, theirs = self.state_dict(), other.state_dict()
+        ours, theirs = [{key: t for key, t in sketch.state_dict().items() if key[0] != "_"} for sketch in (self, other)]
         return (
             repr(self) == repr(other)
+            and places_of(other.columns, self.columns, "other", "this stream") is None
             and ours.keys() == theirs.keys()
-            and all(torch.equal(ours[name].cpu(), theirs[name].cpu()) for name in ours)
+            and all(
+                ours[key].shape == theirs[key].shape and (ours[key].cpu() == theirs[key].cpu()).all() for key in ours
+            )
         )
+
+    def _settings(self) -> dict[str, Any]:
+        return {} if self.columns is None else {"columns": self.columns}
+
+    def _restore(self, saved: Saved) -> None:
+        super()._restore(saved)
+        self.columns = tuple(saved.settings.get("columns", ())) or None
 
 
 class FourierSketch(Sketch):
@@ -84,9 +111,9 @@ class FourierSketch(Sketch):
     """
 
     def __init__(self, kernel: Kernel, features: int, seed: int, name: str) -> None:
-        undrawn = torch.zeros(frequency_count(features), 0, dtype=torch.float64)
-        super().__init__(frequencies=undrawn, amplitude=undrawn.new_zeros(()), seed=torch.tensor(seed))
-        self.kernel = frozen(check_stationary(kernel, name))
+        undrawn = torch.zeros(frequency_count(features), 0)
+        super().__init__(frequencies=undrawn, amplitude=torch.zeros((), dtype=torch.float64), seed=torch.tensor(seed))
+        self.kernel, self.columns = frozen(check_stationary(kernel, name)), kernel.columns
 
     @property
     def width(self) -> int:
@@ -96,35 +123,42 @@ class FourierSketch(Sketch):
     def dimension(self) -> int:
         return self.state["frequencies"].shape[1]
 
-    def for_dimension(self, dimension: int, name: str) -> Sketch:
+    def for_points(self, dimension: int, columns: Columns, name: str) -> Sketch:
         if self.dimension or not dimension:
-            return super().for_dimension(dimension, name)
-        generator = torch.Generator().manual_seed(int(self.state["seed"]))
-        frequencies, weights = sample_frequencies(self.kernel, dimension, self.width // 2, generator)
-        drawn = copy.copy(self)
-        drawn.state = self.state | {
-            "frequencies": frequencies.float().double().to(self.device),  # the same numbers for either dtype
-            "amplitude": weights.mean().sqrt().to(self.device),
-        }
-        return drawn
+            return super().for_points(dimension, columns, name)
+        # Rounded draws are random draws too. They are the same numbers for points of either dtype.
+        shape = self.width // 2, dimension
+        dtype = torch.float32 if math.prod(shape) <= _MOST_FLOAT32_ENTRIES else torch.bfloat16
+        check_fits("The frequencies", shape, dtype, "Use fewer features, or fewer columns.")
+        frequencies, mass, rows = torch.empty(shape, dtype=dtype, device=self.device), 0.0, _block_rows(dimension)
+        draws = frequency_blocks(self.kernel, dimension, shape[0], rows, int(self.state["seed"]))
+        for block, (values, weights) in zip(frequencies.split(rows), draws, strict=True):
+            block.copy_(values)
+            mass += weights.sum().item()
+        drawn, amplitude = copy.copy(self), self.state["amplitude"].new_tensor(math.sqrt(mass / shape[0]))
+        drawn.state = self.state | {"frequencies": frequencies, "amplitude": amplitude}
+        return drawn.for_points(dimension, columns, name)
 
     def features(self, points: Tensor, spare: int = 0) -> Tensor:
-        points, origin, turn = self._centre(points)
-        frequencies, dtype = self.state["frequencies"], origin.dtype
+        points, origin = self._centre(points)
+        dtype, moved, rows = origin.dtype, (points - origin).T, _block_rows(self.dimension)
         with torch.autocast(points.device.type, enabled=False):
             # Feature by feature, so that both halves are written in place.
             table = origin.new_empty((self.width + spare, len(points)))
             cosines, sines = table[: self.width].chunk(2)
-            torch.addmm((turn % math.tau).to(dtype)[:, None], frequencies.to(dtype), (points - origin).T, out=sines)
+            for (block, turn), phases in zip(self._blocks(origin), sines.split(rows), strict=True):
+                torch.addmm((turn % math.tau).to(dtype)[:, None], block, moved, out=phases)
             torch.cos(sines, out=cosines)
             sines.sin_()
         table[: self.width] *= self.state["amplitude"]
         return table.T
 
     def moments(self, points: Tensor, weights: Tensor | None = None) -> Tensor:
-        points, origin, turn = self._centre(points)
-        amplitude = self.state["amplitude"]
-        sums = fourier_sums(points, origin, self.state["frequencies"], weights) * torch.polar(amplitude, turn)
+        (points, origin), amplitude = self._centre(points), self.state["amplitude"]
+        blocks = self._blocks(origin)
+        sums = torch.cat(
+            [fourier_sums(points, origin, t, weights) * torch.polar(amplitude, turn) for t, turn in blocks]
+        )
         mass = squared_mass = amplitude.new_full((1,), len(points))
         if weights is not None:
             mass, squared_mass = weights.sum(0, keepdim=True), weights.square().sum(0, keepdim=True)
@@ -140,13 +174,40 @@ class FourierSketch(Sketch):
         count = len(by_frequency)
         return (by_frequency - by_frequency.mean()).square().sum() * count / (count - 1)
 
-    def _centre(self, points: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Floating points, an origin that no outlier drags away, and the float64 phases of that origin."""
-        if not points.is_floating_point():
+    def _centre(self, points: Tensor) -> tuple[Tensor, Tensor]:
+        """Floating points, and an origin that no outlier drags away."""
+        if not check_not_text(points).is_floating_point():
             points = points.float() if points.itemsize <= 2 else points.double()
         origin = points[:: -(-len(points) // _ORIGIN_ROWS)].to(working_dtype(points)).sort(0).values
-        origin = origin[len(origin) // 2]
-        return points, origin, self.state["frequencies"] @ origin.double()
+        return points, origin[len(origin) // 2]
+
+    def _blocks(self, origin: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Some frequencies at a time in the origin's dtype, with the float64 phases of the origin."""
+        for block in self.state["frequencies"].split(_block_rows(self.dimension)):
+            yield block.to(origin.dtype), block.double() @ origin.double()
+
+    def _settings(self) -> dict[str, Any]:
+        return super()._settings() | {"features": self.width}
+
+    def _saved_state(self) -> dict[str, Tensor]:
+        """Undrawn frequencies are absent, as a fit that was never made is."""
+        return {name: tensor for name, tensor in self.state.items() if tensor.numel()}
+
+    def _restore(self, saved: Saved) -> None:
+        super()._restore(saved)
+        if self.state["frequencies"].shape[1:] == (0,):  # format 1 saved them as an empty tensor
+            saved.tensors.pop(saved.path + "frequencies", None)
+        if saved.manifest is not None and saved.get("frequencies") is None:
+            self.state["frequencies"] = torch.zeros(saved.settings.get("features", 0) // 2, 0, device=self.device)
+
+    def _check(self) -> None:
+        state, dimension = self.state, self.state["frequencies"].shape[-1:].numel()
+        axes = {"frequencies": "f d", "amplitude": "", "seed": ""}
+        check_shapes({name: (state[name], axes[name]) for name in axes}, d=dimension)
+
+
+def _block_rows(dimension: int) -> int:
+    return max(1, _BLOCK_ENTRIES // dimension)
 
 
 class NystromSketch(Sketch):
@@ -155,6 +216,7 @@ class NystromSketch(Sketch):
     def __init__(self, kernel: Kernel, landmarks: ArrayLike, name: str) -> None:
         super().__init__()
         self.nystrom = NystromFeatures(check_resolved(kernel, name), landmarks)
+        self.columns = self.nystrom.kernel.columns
 
     @property
     def device(self) -> torch.device:
@@ -170,10 +232,12 @@ class NystromSketch(Sketch):
 
     def features(self, points: Tensor, spare: int = 0) -> Tensor:
         features = self.nystrom.gram(points) @ self.nystrom.whitening
-        features += (points * 0).sum(1, keepdim=True)  # or an infinite point would pass as a far one
+        if points.is_floating_point():
+            features += (points * 0).sum(1, keepdim=True)  # or an infinite point would pass as a far one
         return torch.nn.functional.pad(features, (0, spare)) if spare else features
 
 
+@off_meta()
 def sketch_of(kernel: Kernel, features: int, seed: int, landmarks: ArrayLike | None, name: str = "kernel") -> Sketch:
     if landmarks is None:
         return FourierSketch(kernel, features, seed, name)

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from torchkme._inputs import (
     ArrayLike,
+    as_all_comparable,
     as_comparable,
-    as_sample,
     check_finite,
+    check_fits,
     check_rank,
     to_widest,
     widest_dtype,
@@ -77,13 +78,15 @@ def distribution_pca(distributions: Distributions, rank: int, kernel: Kernel | N
 
 def _inner_products(distributions: Distributions, kernel: Kernel | None) -> tuple[Tensor, torch.dtype]:
     """The symmetric matrix of inner products in the widest dtype, and the dtype for results."""
+    distributions = distributions if hasattr(distributions, "__len__") else list(distributions)
+    # With its symmetrised copy and the distances.
+    check_fits("The inner products", (3, *[len(distributions)] * 2), torch.float64, "Compare fewer, or use features.")
     members = [distributions] if isinstance(distributions, Embedding) else _as_elements(distributions, kernel)
     if kernel is not None and any(isinstance(given, Element) for given in distributions):
         raise TypeError(f"Embeddings bring their own kernel, so leave kernel out; got {kernel}.")
     for member in members:
         members[0]._check_same_space(member)
     if isinstance(distributions, Embedding):
-        len(distributions)  # refuses a single embedding
         # Differences from the first member have the same distances, and cancel less.
         differences = distributions - distributions[0]
         inner, dtype = differences.inner(differences), distributions.weights.dtype
@@ -103,13 +106,16 @@ def _as_elements(distributions: Sequence[Element | ArrayLike] | Tensor, kernel: 
         raise ValueError(f"distributions must be one batch, or single embeddings only, or samples only; got {given}.")
     if elements:
         return elements
-    samples = [without_half(as_sample(rows, f"distributions[{i}]")) for i, rows in enumerate(given)]
-    kernel = resolved(kernel_or_default(kernel), *samples)
+    kernel = kernel_or_default(kernel)
+    samples = as_all_comparable([kernel.ordered(given[0], "distributions[0]"), *given[1:]], "distributions")
+    samples = list(map(without_half, samples))
+    kernel = resolved(kernel, *samples)
     return [Embedding(kernel, sample) for sample in samples]
 
 
 def _pooled_inner_products(members: list[Embedding]) -> tuple[Tensor, torch.dtype]:
     """Each Gram product takes a few members against themselves and all later ones."""
+    members = [member.ordered_as(members[0].kernel, "distributions") for member in members]
     for index, member in enumerate(members):
         as_comparable(members[0].atoms, member.atoms, ("distributions[0]", f"distributions[{index}]"))
     atoms, weights = torch.cat([m.atoms for m in members]), torch.cat([m.weights for m in members])

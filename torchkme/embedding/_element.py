@@ -11,7 +11,7 @@ from torchkme._numerics import safe_sqrt
 from torchkme.kernels import Kernel
 
 _Self = TypeVar("_Self", bound="Element")
-_NOT_SETTINGS = {*vars(nn.Module()), "rule", "_is_given_moderate"} - {"_parameters", "_buffers", "_modules"}
+_NOT_SETTINGS = {*vars(nn.Module()), "rule", "_is_given_moderate", "is_default", "columns"} - {"_buffers", "_modules"}
 
 
 class Element(ABC):
@@ -89,7 +89,8 @@ def _same(first: Any, second: Any) -> bool:
     if type(first) is not type(second):
         return False
     if isinstance(first, nn.Module):
-        return all(_same(vars(first)[name], vars(second).get(name)) for name in vars(first).keys() - _NOT_SETTINGS)
+        ours, theirs = [vars(module) | {"_buffers": module._parameters | module._buffers} for module in (first, second)]
+        return all(_same(ours[name], theirs.get(name)) for name in ours.keys() - _NOT_SETTINGS)
     if isinstance(first, dict):
         return first.keys() == second.keys() and all(_same(first[name], second[name]) for name in first)
     return bool(first == second)

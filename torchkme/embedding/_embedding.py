@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchkme._columns import columns_of, named, places_of
 from torchkme._inputs import (
     ArrayLike,
     as_comparable,
@@ -20,11 +21,12 @@ from torchkme._inputs import (
     working_dtype,
 )
 from torchkme._numerics import clamp_rounding, safe_sqrt
+from torchkme._text import check_not_text, is_text
 from torchkme.embedding._element import Element
 from torchkme.embedding._fitness import selection_step
 from torchkme.embedding._herding import greedy_indices
 from torchkme.embedding._values import Observable, as_tensor_like, values_at, weighted_sum
-from torchkme.kernels import Kernel, TensorProduct
+from torchkme.kernels import Delta, Kernel, TensorProduct
 from torchkme.kernels._arguments import kernel_or_default, resolved, with_constant_medians
 
 _NO_MASS = 1e-5  # of the summed magnitudes of the weights
@@ -53,11 +55,12 @@ class Embedding(Element):
     """
 
     def __init__(self, kernel: Kernel | None, atoms: ArrayLike, weights: ArrayLike | None = None) -> None:
-        kernel, self.atoms = kernel_or_default(kernel), without_half(as_sample(atoms, "atoms"))
+        kernel = kernel_or_default(kernel)
+        self.atoms = without_half(as_sample(kernel.ordered(atoms, "atoms"), "atoms"))
         n, is_weighted = self.atoms.shape[0], weights is not None
         if weights is None:
             weights = torch.full((n,), 1 / n, dtype=working_dtype(self.atoms), device=self.atoms.device)
-        weights = as_tensor_like(weights, self.atoms)
+        weights = as_tensor_like(weights, self.atoms, "weights")
         if weights.ndim not in (1, 2) or weights.shape[-1] != n or weights.is_complex():
             raise ValueError(
                 f"weights must be real, of shape ({n},) or (batch, {n}), got {weights.dtype} {tuple(weights.shape)}."
@@ -103,6 +106,11 @@ class Embedding(Element):
         """The same kernel and atoms, with other weights."""
         return Embedding(self.kernel, self.atoms, weights)
 
+    def ordered_as(self, kernel: Kernel, name: str) -> "Embedding":
+        """The same measure, with its atoms' columns in the order in which that kernel reads them."""
+        places = places_of(self.kernel.columns, kernel.columns, name, "the data given before")
+        return self if places is None else Embedding(kernel, self.atoms[:, places], self.weights)
+
     def detach(self) -> "Embedding":
         """The same embedding, with its atoms, weights and any median cut from the graph."""
         return Embedding(with_constant_medians(self.kernel), self.atoms.detach(), self.weights.detach())
@@ -115,7 +123,7 @@ class Embedding(Element):
 
     def __call__(self, points: ArrayLike) -> Tensor:
         """The function's values at (m, d) points, of shape (m,) or (batch, m)."""
-        gram = self.kernel(*as_comparable(points, self.atoms, ("points", "atoms")))
+        gram = self.kernel(*as_comparable(self.kernel.ordered(points, "points"), self.atoms, ("points", "atoms"), 0))
         return (gram @ self.weights.t()).t()
 
     def expect(self, g: Observable | None = None) -> Tensor:
@@ -127,6 +135,7 @@ class Embedding(Element):
         self._check_same_space(other)
         if not isinstance(other, Embedding):
             return self.expect(other)
+        other = other.ordered_as(self.kernel, "other")
         if not self.batch_shape and not other.batch_shape:
             gram = self.kernel(*as_comparable(self.atoms, other.atoms, ("atoms", "other.atoms")))
             return gram.bilinear(self.weights, other.weights)
@@ -149,6 +158,7 @@ class Embedding(Element):
         if not isinstance(other, Embedding):
             return NotImplemented
         self._check_same_space(other)
+        other = other.ordered_as(self.kernel, "other")
         left, right = self._aligned_weights(other)
         if self.atoms is other.atoms:
             return self.with_weights(left + right)
@@ -181,9 +191,9 @@ class Embedding(Element):
     def convolve(self, other: "Embedding") -> "Embedding":
         """The distribution of ``X + Y`` for independent X and Y, with one atom for each pair of atoms."""
         self._check_same_space(check_embedding(other, "other"))
-        x, y = as_comparable(self.atoms, other.atoms, ("atoms", "other.atoms"))
+        x, y = as_comparable(self.atoms, other.ordered_as(self.kernel, "other").atoms, ("atoms", "other.atoms"))
         weights = self._pair_weights(other, x.shape[1], "A convolution")
-        x = x if x.is_floating_point() else x.long()  # narrow integers would wrap
+        x = x if x.is_floating_point() else check_not_text(x, "atoms").long()  # narrow integers would wrap
         return Embedding(self.kernel, (x[:, None] + y).flatten(0, 1), weights)
 
     def product(self, other: "Embedding") -> "Embedding":
@@ -288,7 +298,11 @@ class Herd(Embedding):
     @staticmethod
     def of(target: Element, count: int, candidates: ArrayLike, magnitude: Tensor) -> "Herd":
         """Herds any element whose weights' absolute values sum to ``magnitude``."""
-        count, candidates, kernel = check_count(count, "count"), as_sample(candidates, "candidates"), target.kernel
+        count, candidates, kernel = (
+            check_count(count, "count"),
+            as_sample(target.kernel.ordered(candidates, "candidates"), "candidates"),
+            target.kernel,
+        )
         check_finite(candidates=candidates)
         with torch.no_grad():
             if not (target.mass > _NO_MASS * magnitude).all():
@@ -298,7 +312,7 @@ class Herd(Embedding):
                 )
             target, wide = target / target.mass, widest_dtype(candidates.device)
             values = target(candidates)
-            indices = greedy_indices(kernel(candidates), values.reshape(-1, len(candidates)), count)
+            indices = greedy_indices(kernel(candidates), torch.atleast_2d(values), count)
             indices = indices.reshape(*values.shape[:-1], count)
         herd = Herd(kernel, candidates[indices], indices, values.new_zeros(values.shape[:-1]))
         with torch.no_grad():
@@ -332,7 +346,9 @@ def joint(
         torch.Size([9, 3])
     """
     x, y = map(without_half, as_paired(x, y))
-    atoms = torch.cat([x, y], 1)
+    (x, kernel_x), (y, kernel_y) = _joinable(x, kernel_x, "kernel_x"), _joinable(y, kernel_y, "kernel_y")
+    names = (columns_of(x) or ()) + (columns_of(y) or ())
+    atoms = named(torch.cat([x, y], 1), names if len(set(names)) == x.shape[1] + y.shape[1] else None)
     if atoms.is_floating_point() and not (x.is_floating_point() and y.is_floating_point()):
         name, whole = ("y", y) if x.is_floating_point() else ("x", x)
         if not torch.equal(whole.to(atoms.dtype).to(whole.dtype), whole):
@@ -341,3 +357,12 @@ def joint(
                 f"Subtract an offset, or number the labels with {name}.unique(return_inverse=True)."
             )
     return Embedding(TensorProduct(kernel_x, kernel_y, x.shape[1]), atoms, weights)
+
+
+def _joinable(sample: Tensor, kernel: Kernel | None, name: str) -> tuple[Tensor, Kernel]:
+    """Text must stand beside floats, so each code becomes two numbers that float32 holds exactly."""
+    kernel = kernel_or_default(kernel, name, own=True)
+    if not (is_text(sample) and isinstance(kernel := kernel.for_text(), Delta)):
+        return check_not_text(as_sample(kernel.ordered(sample, name), name)), kernel
+    codes = sample.long()
+    return (torch.cat([codes, codes >> 24], 1) & 0xFFFFFF).float(), kernel

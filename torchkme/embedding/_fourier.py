@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from torchkme._autograd import Function, is_plain
-from torchkme._inputs import ArrayLike, as_comparable, widest_dtype
+from torchkme._inputs import ArrayLike, Randomness, as_comparable, widest_dtype
+from torchkme._text import check_not_text
 from torchkme.embedding._embedding import Embedding, check_embedding
 from torchkme.embedding._values import as_tensor_like
 from torchkme.features import sample_frequencies
@@ -27,7 +28,7 @@ def characteristic_function(mu: Embedding, frequencies: ArrayLike) -> Tensor:
         >>> characteristic_function(Embedding(None, [0.0, 1.0]), [0.0, torch.pi / 2])
         tensor([1.0000+0.0000j, 0.5000+0.5000j])
     """
-    atoms, weights = check_embedding(mu, "mu").atoms, mu.weights
+    atoms, weights = check_not_text(check_embedding(mu, "mu").atoms, "mu"), mu.weights
     wide = widest_dtype(atoms.device)
     frequencies, points = as_comparable(
         as_tensor_like(frequencies, atoms.new_empty(0, dtype=wide)), atoms.to(wide), ("frequencies", "atoms")
@@ -40,9 +41,7 @@ def characteristic_function(mu: Embedding, frequencies: ArrayLike) -> Tensor:
     return values
 
 
-def spectral_mmd2(
-    mu: Embedding, nu: Embedding, features: int = 2048, generator: torch.Generator | None = None
-) -> Tensor:
+def spectral_mmd2(mu: Embedding, nu: Embedding, features: int = 2048, generator: Randomness = None) -> Tensor:
     """``(mu - nu).squared_norm()`` as the mean of ``|cf_mu(t) - cf_nu(t)|^2`` over the kernel's spectral measure.
 
     The estimate is unbiased for that value, and takes time linear in the number of atoms.

@@ -72,7 +72,7 @@ class GaussianEmbedding(Element):
             )
         if variance is not None and covariance is not None:
             raise TypeError("Give variance or covariance, not both.")
-        mean = as_tensor(mean)
+        mean = as_tensor(mean, "mean")
         mean = mean.to(working_dtype(mean))
         scalars = mean.ndim == 1 and weights is not None
         components = Embedding(kernel, mean[:, None] if scalars else torch.atleast_2d(mean), weights)
@@ -101,7 +101,7 @@ class GaussianEmbedding(Element):
         points = self._comparable(points, "points")
         masses = _Group(points, points.new_ones(len(points), 1))
         values = [self._gram(masses, group) @ group.weights for group in self._groups]
-        return _total([part.reshape(-1, len(points)).sum(0) for part in values])
+        return _total([part[..., 0].sum_to_size(len(points)) for part in values])
 
     def inner(self, other: Element) -> Tensor:
         """The RKHS inner product with either kind of embedding."""
@@ -137,7 +137,9 @@ class GaussianEmbedding(Element):
         return result
 
     def _comparable(self, points: ArrayLike, name: str) -> Tensor:
-        return as_comparable(points, self._groups[0].means.flatten(0, -2), (name, "mean"))[0]
+        return as_comparable(
+            self.kernel.ordered(points, name), self._groups[0].means.flatten(0, -2), (name, "mean"), 0
+        )[0]
 
     def _groups_of(self, other: Any) -> list[_Group]:
         if isinstance(other, Embedding):

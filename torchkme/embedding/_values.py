@@ -7,23 +7,24 @@ import torch
 from torch import Tensor
 
 from torchkme._inputs import ArrayLike, as_tensor, check_same_device, working_dtype
+from torchkme._text import check_not_text
 from torchkme.embedding._element import Element
 
 Observable: TypeAlias = Callable[[Tensor], ArrayLike] | ArrayLike
 
 
-def as_tensor_like(values: ArrayLike | float, like: Tensor) -> Tensor:
+def as_tensor_like(values: ArrayLike | float, like: Tensor, name: str = "An argument") -> Tensor:
     """Numbers and lists take the precision and the device of ``like``. Tensors and arrays keep their own."""
     if isinstance(values, int | float | list | tuple):
         return torch.as_tensor(values, dtype=working_dtype(like), device=like.device)
-    return as_tensor(values)
+    return as_tensor(values, name)
 
 
 def values_at(atoms: Tensor, function: Observable | None, name: str) -> Tensor:
     """A function's (n, ...) values on the atoms. None is the identity."""
     if function is None:
-        return atoms
-    values = as_tensor_like(function(atoms) if callable(function) else function, atoms)
+        return check_not_text(atoms, f"Without {name}, the embedding")
+    values = as_tensor_like(function(atoms) if callable(function) else function, atoms, name)
     if isinstance(function, Element):  # a batch of functions puts the points last
         values = values.movedim(-1, 0)
     if values.shape[:1] != atoms.shape[:1]:

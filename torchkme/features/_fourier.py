@@ -5,21 +5,25 @@ product of Gaussians adds their precisions. So a frequency is a standard normal 
 ``sum p * metric`` over the factors of one term of the kernel.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from torchkme._inputs import (
     ArrayLike,
+    Randomness,
     as_sample,
     check_count,
+    check_fits,
     check_same_device,
     numpy_generator,
     widest_dtype,
     working_dtype,
 )
+from torchkme._state import Saved, Stateful, off_meta
+from torchkme._text import check_not_text
 from torchkme.gram import Profile, Term, decode
 from torchkme.kernels import Kernel, Multiple, Product, RadialKernel, Sum
 from torchkme.kernels._arguments import check_resolved
@@ -55,7 +59,7 @@ def frequency_count(features: int) -> int:
 
 
 def sample_frequencies(
-    kernel: Kernel, dimension: int, count: int, generator: torch.Generator | None = None
+    kernel: Kernel, dimension: int, count: int, generator: Randomness = None
 ) -> tuple[Tensor, Tensor]:
     """Independent draws from the kernel's spectral measure: ``k(x, y) = E sum_f weights[f] cos(t[f].(x - y))``.
 
@@ -72,12 +76,27 @@ def sample_frequencies(
     Example:
         >>> frequencies, weights = sample_frequencies(Gaussian(2.0), dimension=3, count=1000)
     """
-    dimension, count = check_count(dimension, "dimension"), check_count(count, "count")
-    draws = _draw(check_stationary(kernel), dimension, count, numpy_generator(generator))
-    return _spectrum(kernel, *draws)
+    count = check_count(count, "count")
+    return next(frequency_blocks(kernel, dimension, count, count, generator))
 
 
-class RandomFourierFeatures(nn.Module):
+def frequency_blocks(
+    kernel: Kernel, dimension: int, count: int, rows: int, generator: Randomness
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """:func:`sample_frequencies`, so many ``rows`` at a time."""
+    _check_size(min(rows, count), check_count(dimension, "dimension"))
+    random = numpy_generator(generator)
+    mixtures = _draw_mixtures(check_stationary(kernel), dimension, count, random)
+    for precisions, shares in zip(*[part.split(rows) for part in mixtures], strict=True):
+        yield _spectrum(kernel, torch.from_numpy(random.standard_normal((len(shares), dimension))), precisions, shares)
+
+
+def _check_size(count: int, dimension: int) -> None:
+    # The directions, and the frequencies made of them.
+    check_fits("The frequencies", (2, count, dimension), torch.float64, "Use fewer features, or fewer columns.")
+
+
+class RandomFourierFeatures(Stateful):
     """Cosines and sines of random projections, whose inner product is the kernel in expectation.
 
     The error of an entry is about ``k(x, x) / sqrt(features)``, in any dimension. The random draws are fixed, but
@@ -97,29 +116,40 @@ class RandomFourierFeatures(nn.Module):
         torch.Size([10, 512])
     """
 
+    _fitted_together = ("directions", "precisions", "shares")
     directions: Tensor
     precisions: Tensor
     shares: Tensor
 
+    @off_meta()
     def __init__(self, kernel: Kernel, dimension: int, features: int = 2048, seed: int = 0) -> None:
         super().__init__()
-        self.kernel = check_stationary(kernel)
-        random = numpy_generator(torch.Generator().manual_seed(seed))
-        draws = _draw(kernel, check_count(dimension, "dimension"), frequency_count(features), random)
-        for name, draw in zip(("directions", "precisions", "shares"), draws, strict=True):
-            self.register_buffer(name, draw)
+        self.kernel, count, random = check_stationary(kernel), frequency_count(features), numpy_generator(seed)
+        _check_size(count, check_count(dimension, "dimension"))
+        precisions, shares = _draw_mixtures(kernel, dimension, count, random)
+        self.register_buffer("directions", torch.from_numpy(random.standard_normal((count, dimension))))
+        self.register_buffer("precisions", precisions)
+        self.register_buffer("shares", shares)
 
     def spectrum(self) -> tuple[Tensor, Tensor]:
         """The current frequencies and weights; see :func:`sample_frequencies`."""
         return _spectrum(self.kernel, self.directions, self.precisions, self.shares)
 
     def forward(self, x: ArrayLike) -> Tensor:
-        x = as_sample(x, "x", min_rows=0)
+        x = check_not_text(as_sample(self.kernel.ordered(x, "x"), "x", min_rows=0), "x")
+        # With the phases, and their cosines and sines before they are joined.
+        check_fits("The features", (x.shape[0], 5 * len(self.shares)), working_dtype(x), "Transform the rows in parts.")
         check_same_device(x, self.directions, ("x", "the feature map"))
         if x.shape[1] != self.directions.shape[1]:
             raise ValueError(f"x must have dimension={self.directions.shape[1]} columns, got shape {tuple(x.shape)}.")
         frequencies, weights = self.spectrum()
         return waves(x, frequencies).mul_(weights.sqrt().repeat(2).to(working_dtype(x)))
+
+    def _restore(self, saved: Saved) -> None:
+        for name in self._fitted_together:
+            own, tensor = getattr(self, name), saved.get(name)
+            if isinstance(tensor, Tensor) and tensor.shape == own.shape:  # a copy into float32 would round it
+                setattr(self, name, own.to(tensor.dtype))
 
 
 def waves(points: Tensor, frequencies: Tensor) -> Tensor:
@@ -142,8 +172,8 @@ def _mass(term: Term) -> Tensor:
     return mass if term.gain is None else mass * term.gain
 
 
-def _draw(kernel: Kernel, dimension: int, count: int, random: np.random.Generator) -> tuple[Tensor, Tensor, Tensor]:
-    """What is random in the frequencies: directions (count, d), precisions (count, factors), shares (count, terms)."""
+def _draw_mixtures(kernel: Kernel, dimension: int, count: int, random: np.random.Generator) -> tuple[Tensor, Tensor]:
+    """What is random besides the directions: precisions (count, factors), shares (count, terms)."""
     terms = _terms(kernel, torch.zeros(1, dimension, device="cpu"))
     masses = np.array([_mass(term).item() for term in terms])
     chances = masses / masses.sum()
@@ -153,8 +183,7 @@ def _draw(kernel: Kernel, dimension: int, count: int, random: np.random.Generato
         for index, term in enumerate(terms)
         for factor in term.factors
     ]
-    draws = random.standard_normal((count, dimension)), np.stack(precisions, 1), chosen / (count * chances)
-    return torch.from_numpy(draws[0]), torch.from_numpy(draws[1]), torch.from_numpy(draws[2])
+    return torch.from_numpy(np.stack(precisions, 1)), torch.from_numpy(chosen / (count * chances))
 
 
 def _precisions(profile: Profile, count: int, random: np.random.Generator) -> np.ndarray:

@@ -1,20 +1,22 @@
 """Nystrom features: the projection of each point's feature on the span of a few landmarks."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from torchkme._inputs import ArrayLike, as_sample, check_count, check_finite, check_fits, numpy_generator
+from torchkme._inputs import ArrayLike, Randomness, as_sample, check_count, check_finite, check_fits, numpy_generator
+from torchkme._state import Saved, Stateful, check_shapes, off_meta
 from torchkme.gram import LazyGram
 from torchkme.kernels import Kernel
-from torchkme.kernels._arguments import frozen, kernel_or_default
+from torchkme.kernels._arguments import check_fitted_kernel, check_frozen, frozen, kernel_or_default, kernel_to_restore
 
 # Directions of the landmarks' Gram matrix below this share of its largest eigenvalue are rounding.
 _EIGENVALUE_FLOOR = {torch.float64: 1e-10, torch.float32: 1e-5}
 
 
-class NystromFeatures(nn.Module):
+class NystromFeatures(Stateful):
     """``k(x, landmarks) @ whitening``, whose inner products equal the kernel whenever one point is a landmark.
 
     For smooth kernels in few dimensions this needs far fewer features than :class:`RandomFourierFeatures`.
@@ -36,15 +38,19 @@ class NystromFeatures(nn.Module):
         >>> features = NystromFeatures.from_sample(Gaussian(1.0), x, count=50)(x)
     """
 
+    _is_snapshot = True
     landmarks: Tensor
     whitening: Tensor
 
+    @off_meta()
     def __init__(self, kernel: Kernel | None, landmarks: ArrayLike) -> None:
         super().__init__()
-        landmarks = as_sample(landmarks, "landmarks").detach().clone()
+        kernel = kernel_or_default(kernel)
+        landmarks = as_sample(kernel.ordered(landmarks, "landmarks"), "landmarks")
         check_finite(landmarks=landmarks)
         check_fits("The landmarks' Gram matrix", (len(landmarks),) * 2, torch.float64, "Use fewer landmarks.")
-        self.kernel = frozen(kernel_or_default(kernel).resolve(landmarks))
+        self.kernel = check_frozen(frozen(kernel.resolve(landmarks)), landmarks)
+        landmarks = landmarks.detach().clone()
         if not self.kernel.is_positive_definite:
             raise ValueError(f"Nystrom features need a positive definite kernel such as Gaussian(), got {kernel}.")
         eigenvalues, eigenvectors = torch.linalg.eigh(self.kernel(landmarks).widened().to_dense())
@@ -54,10 +60,10 @@ class NystromFeatures(nn.Module):
 
     @classmethod
     def from_sample(
-        cls, kernel: Kernel | None, x: ArrayLike, count: int, generator: torch.Generator | None = None
+        cls, kernel: Kernel | None, x: ArrayLike, count: int, generator: Randomness = None
     ) -> "NystromFeatures":
         """Takes ``count`` random rows of x as landmarks, or all if there are fewer, and a median on x."""
-        x = as_sample(x, "x")
+        x = as_sample(kernel_or_default(kernel).ordered(x, "x"), "x")
         rows = numpy_generator(generator).choice(len(x), min(check_count(count, "count"), len(x)), replace=False)
         return cls(kernel_or_default(kernel).resolve(x), x[torch.from_numpy(rows)])
 
@@ -71,10 +77,20 @@ class NystromFeatures(nn.Module):
 
     def forward(self, x: ArrayLike) -> Tensor:
         gram: LazyGram = self.kernel(x, self.landmarks)
+        check_fits("The features", (gram.shape[0], self.rank), torch.float64, "Transform the rows in parts.")
         return (gram.widened() @ self.whitening).to(gram.dtype)  # whitening magnifies rounding up to 1e5 times
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+    def _restore(self, saved: Saved) -> None:
+        self.kernel = kernel_to_restore(self.kernel, saved.of("kernel"))
         for name in ("landmarks", "whitening"):  # their sizes depend on the data
-            if prefix + name in state_dict:
-                setattr(self, name, torch.empty_like(state_dict[prefix + name], device=self.landmarks.device))
-        super()._load_from_state_dict(state_dict, prefix, *args)
+            if isinstance(tensor := saved.get(name), Tensor):
+                setattr(self, name, tensor.detach().to(self.landmarks.device, copy=True))
+
+    def _check(self) -> None:
+        check_shapes({"landmarks": (self.landmarks, "m d"), "whitening": (self.whitening, "m rank")})
+        check_fitted_kernel(self.kernel, self.landmarks)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        super()._apply(fn, recurse)
+        self._follow_cast(fn)
+        return self

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torchkme._backends.terms import Term, Terms
+from torchkme._columns import columns_of, named
 from torchkme._inputs import ArrayLike, as_sample, as_tensor, to_widest, working_dtype
 from torchkme._numerics import clamp_rounding
 from torchkme.gram._algebra import has_formula, mapped, restricted
@@ -63,13 +64,13 @@ class _SharedReducer(Reducer):
     # Row counts differ from step to step and are known only after a collective, so compilers stay out.
     @torch._disable_dynamo
     def gather(self, **paired: ArrayLike | None) -> Sequence[Tensor | None]:
-        parts = {name: as_tensor(part) for name, part in paired.items() if part is not None}
+        parts = {name: as_tensor(part, name, labels=True) for name, part in paired.items() if part is not None}
         rows = self._row_counts({name: as_sample(part, name, min_rows=0) for name, part in parts.items()})
         whole = {}
         for name, part in parts.items():
             # Every backend can sum these dtypes, and they hold the values exactly.
             sent = part.to(working_dtype(part) if part.is_floating_point() else torch.int64)
-            whole[name] = self._joined(sent, sum(rows[: self.rank]), sum(rows)).to(part.dtype)
+            whole[name] = named(self._joined(sent, sum(rows[: self.rank]), sum(rows)).to(part.dtype), columns_of(part))
         self.gathered += whole.values()
         return [whole.get(name) for name in paired]
 

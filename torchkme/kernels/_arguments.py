@@ -1,21 +1,34 @@
 """How functions and modules take the kernels that they are given."""
 
+from collections.abc import Sequence
 from typing import TypeVar
 
+import torch
 from torch import Tensor, nn
 
-from torchkme.kernels._bandwidth import RadialKernel
+from torchkme._columns import columns_of, places_of
+from torchkme._state import DamagedState, Saved, check_shapes, reusable
+from torchkme.kernels._bandwidth import Bandwidth, RadialKernel
 from torchkme.kernels._base import Kernel, Pool, copied, with_medians
 from torchkme.kernels._radial import Gaussian
 
 _Module = TypeVar("_Module", bound=nn.Module)
-_SHARED = Gaussian("median")
+
+
+def default_kernel(bandwidth: Bandwidth = "median", scales: Sequence[float] = (1.0,)) -> Gaussian:
+    """A kernel that the user did not choose. It yields to ``Delta()`` on text, and to the scales of a saved state."""
+    kernel = Gaussian(bandwidth, scales=scales)
+    kernel.is_default = True
+    return kernel
+
+
+_SHARED = default_kernel()
 
 
 def kernel_or_default(kernel: Kernel | None, name: str = "kernel", own: bool = False) -> Kernel:
     """``Gaussian("median")`` for None. A module that keeps the kernel asks for its ``own`` instance."""
     if kernel is None:
-        return Gaussian("median") if own else _SHARED
+        return default_kernel() if own else _SHARED
     if not isinstance(kernel, Kernel):
         raise TypeError(f"{name} must be a kernel such as torchkme.kernels.Gaussian(1.0), got {kernel!r}.")
     return kernel
@@ -39,8 +52,12 @@ def solvable(kernel: Kernel | None, name: str = "kernel") -> Kernel:
 
 
 def resolved(kernel: Kernel, *samples: Tensor, present: Tensor | None = None) -> Kernel:
-    """``kernel.resolve(*samples)`` for one call, so the medians keep their gradients. Without any, no copy."""
-    return kernel if kernel.is_resolved else with_medians(kernel, samples, Pool(present))
+    """``kernel.resolve(*samples)`` for one call, so the medians keep their gradients. With nothing new, no copy."""
+    columns = columns_of(samples[0])
+    if places_of(columns, kernel.columns, "The sample", "the frame that the kernel was resolved on") is not None:
+        raise ValueError(f"The kernel reads the columns {kernel.columns}, got {columns}. Select them in that order.")
+    is_ready = kernel.is_resolved and columns in (None, kernel.columns)
+    return kernel if is_ready else with_medians(kernel, samples, Pool(present))
 
 
 def with_constant_medians(kernel: Kernel) -> Kernel:
@@ -49,9 +66,50 @@ def with_constant_medians(kernel: Kernel) -> Kernel:
     moving = {id(median) for median in medians if median is not None and median.requires_grad}
     if not moving:
         return kernel
-    return copied(kernel, lambda buffer: buffer.detach() if id(buffer) in moving else buffer, kernel.parameters())
+    return copied(kernel, lambda buffer: buffer.detach() if id(buffer) in moving else buffer, lambda shared: shared)
+
+
+def as_of_now(kernel: Kernel) -> Kernel:
+    """For a result that is read later: the kernel with its present values, through which gradients still flow."""
+    learns = any(True for _ in kernel.parameters()) or any(b.requires_grad and b.is_leaf for b in kernel.buffers())
+    return copied(kernel, torch.clone, torch.clone) if learns else kernel
 
 
 def frozen(module: _Module) -> _Module:
-    """A copy that later training of the original leaves as it is."""
-    return copied(module, lambda buffer: buffer.detach().clone()).requires_grad_(False).eval()
+    """A copy that later training leaves as it is. Its parameters become buffers, so no optimiser is given them."""
+
+    def constant(tensor: Tensor) -> Tensor:
+        return tensor.detach().clone(memory_format=torch.contiguous_format)
+
+    result = copied(module, constant, constant)
+    for part in result.modules():
+        part._buffers.update(part._parameters)
+        part._parameters.clear()
+    return result.eval()
+
+
+def check_frozen(kernel: Kernel, sample: Tensor) -> Kernel:
+    """Refuses a :func:`frozen` kernel that still reaches learnable tensors, through a function's closure."""
+    if any(hasattr(part, "encoder") for part in kernel.modules()):
+        with reusable(True):
+            if any(operand.requires_grad for operand in kernel(sample[:2].detach().clone()).operands()):
+                raise ValueError(
+                    "The kernel's encoder is a function that uses a learnable network, so it cannot be frozen, and "
+                    "further training would spoil the result. Pass the network itself to Deep, or call "
+                    "requires_grad_(False) on it."
+                )
+    return kernel
+
+
+def kernel_to_restore(kernel: Kernel, saved: Saved) -> Kernel:
+    """The one that a fitted kernel's state loads into: a default was replaced if the data were text."""
+    return kernel.for_text() if saved.settings.get("kernel") == "Delta" else kernel
+
+
+def check_fitted_kernel(kernel: Kernel, points: Tensor) -> None:
+    """For a restored state: the kernel has its bandwidths, and as many as the points have columns."""
+    if not kernel.is_resolved:
+        raise DamagedState("Missing key(s): the bandwidth of its fitted kernel.")
+    bandwidth = kernel.base_bandwidth if isinstance(kernel, RadialKernel) else None
+    if bandwidth is not None and bandwidth.ndim and kernel.rule == "median_per_feature":
+        check_shapes({"base_bandwidth": (bandwidth, "d")}, d=points.shape[1])

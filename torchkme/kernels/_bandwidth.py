@@ -11,17 +11,16 @@ from torch import Tensor, nn
 from torchkme._autograd import is_readable
 from torchkme._inputs import ArrayLike, as_points, check_positive, on_device, to_widest, widest_dtype, working_dtype
 from torchkme._numerics import is_moderate, nearest_power_of_two
-from torchkme.gram import Factor, Profile, Term, decode, median_distance
-from torchkme.kernels._base import WHOLE, Blocks, Kernel, Pool, View, register_positive
+from torchkme._state import Saved
+from torchkme._text import is_text
+from torchkme.gram import Profile, decode, median_distance
+from torchkme.kernels._base import WHOLE, Blocks, Kernel, Pool, View, distance_blocks, register_positive
 from torchkme.kernels._running import RunningMedian
+from torchkme.kernels._scale_free import Delta
 
 Bandwidth: TypeAlias = float | ArrayLike | Literal["median", "median_per_feature", "running_median"]
 
 _RULES = ("median", "median_per_feature", "running_median")
-
-
-def distance_blocks(profile: str, points: Sequence[Tensor], metric: Tensor | None = None) -> Blocks:
-    return lambda i, j: (Term((Factor("distance", profile, points[i], points[j], metric),)),)
 
 
 class RadialKernel(Kernel):
@@ -38,6 +37,7 @@ class RadialKernel(Kernel):
 
     is_characteristic = True
     is_bounded = True
+    is_default = False
     base_bandwidth: Tensor | None
 
     def __init__(self, shape: Profile, bandwidth: Bandwidth, learnable: bool, scales: Sequence[float]) -> None:
@@ -60,7 +60,7 @@ class RadialKernel(Kernel):
         size = () if self.base_bandwidth is None else self.base_bandwidth.shape
         if len(size) > 1:
             raise ValueError(f"bandwidth must be a number or one per feature, got shape {tuple(size)}.")
-        self.log_stretch = nn.Parameter(torch.zeros(size)) if learnable else None
+        self.log_stretch = nn.Parameter(torch.zeros(size or (1,))) if learnable else None  # FSDP needs an axis
 
     @property
     def is_resolved(self) -> bool:
@@ -97,8 +97,13 @@ class RadialKernel(Kernel):
         return [sample / divisor for sample in points], _as_metric(bandwidth / unit, first), unit
 
     def pooled_blocks(self, samples: Sequence[Tensor], pool: Pool) -> Blocks:
+        if self.is_default and is_text(samples[0]):
+            return Delta().blocks(*samples)
         points, metric, _ = self.in_units(as_points(samples), pool)
         return distance_blocks(self.profile, points, metric)
+
+    def for_text(self) -> Kernel:
+        return Delta() if self.is_default else self
 
     def by_scale(self) -> list["RadialKernel"]:
         """The kernels of which this one is the mean, one for each of ``scales``."""
@@ -113,7 +118,8 @@ class RadialKernel(Kernel):
 
     def median(self, samples: Sequence[Tensor], pool: Pool = WHOLE, every_row: bool = False) -> Tensor:
         """The median that this kernel's rule takes on the samples."""
-        return self._wide_median(as_points(samples), pool, every_row).to(working_dtype(*samples))
+        points = as_points(samples)
+        return self._wide_median(points, pool, every_row).to(working_dtype(*points))
 
     def fix(self, median: Tensor) -> None:
         """Makes that median the bandwidth, or for a running median the average if there is one."""
@@ -140,14 +146,35 @@ class RadialKernel(Kernel):
         stretch = self.log_stretch
         if stretch is None:
             return base
-        return on_device(to_widest(stretch).exp(), base.device) * base
+        return on_device(to_widest(stretch).squeeze(0).exp(), base.device) * base
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        # A median that was fixed before saving has no buffer to land in yet.
-        saved = state_dict.get(prefix + "base_bandwidth")
-        if saved is not None and self.rule is not None:
-            self.base_bandwidth = torch.empty_like(saved)
-        super()._load_from_state_dict(state_dict, prefix, *args)
+    def reset_parameters(self) -> None:
+        if self.log_stretch is not None:
+            nn.init.zeros_(self.log_stretch)
+
+    def _settings(self) -> dict[str, Any]:
+        rule = "fixed" if self.is_resolved else self.rule
+        return super()._settings() | {"profile": decode(self.shape), "scales": self.scales, "bandwidth": rule}
+
+    def _restore(self, saved: Saved) -> None:
+        super()._restore(saved)
+        if self.is_default:  # every default of format 1 had one scale
+            self.scales = tuple(saved.settings.get("scales", [1.0]))
+            self.profile = _mixture(decode(self.shape), self.scales).encode()
+        if isinstance(stretch := saved.get("log_stretch"), Tensor) and saved.manifest is None:
+            saved.replace("log_stretch", torch.atleast_1d(stretch))
+        base, own = saved.get("base_bandwidth"), self.base_bandwidth
+        if self.rule is not None and (isinstance(base, Tensor) or saved.manifest is not None):
+            self.base_bandwidth = None if base is None else base.detach().clone()
+        elif isinstance(base, Tensor) and own is not None and not own.requires_grad and own.shape == base.shape:
+            self._is_given_moderate = not base.ndim and is_moderate(base.item())
+            if own.itemsize < base.itemsize:  # copying would round it
+                self.base_bandwidth = own.to(base.dtype)
+
+    def _check(self) -> None:
+        base = self.base_bandwidth
+        if base is not None and (base.ndim > 1 or not base.numel()):
+            raise ValueError(f"base_bandwidth must be a number or one per feature, got shape {tuple(base.shape)}.")
 
     def extra_repr(self) -> str:
         bandwidth = self.bandwidth

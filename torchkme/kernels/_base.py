@@ -3,16 +3,19 @@
 import copy
 import math
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from torchkme._autograd import under_torch_func
-from torchkme._inputs import ArrayLike, as_comparable, as_floating, as_sample, as_tensor, on_device
-from torchkme.gram import LOCAL, LazyGram, Reducer, Terms, multiplied, scaled
+from torchkme._columns import Columns, columns_of, in_order
+from torchkme._inputs import ArrayLike, as_all_comparable, as_comparable, as_floating, as_sample, as_tensor, on_device
+from torchkme._state import Saved, Stateful, off_meta
+from torchkme._text import is_text
+from torchkme.gram import LOCAL, Factor, LazyGram, Reducer, Term, Terms, multiplied, scaled
 
 if TYPE_CHECKING:
     from torchkme.kernels._bandwidth import RadialKernel
@@ -20,6 +23,7 @@ if TYPE_CHECKING:
 Blocks: TypeAlias = Callable[[int, int], Terms]
 # The samples that a whole kernel is given -> the points that one of its parts sees
 View: TypeAlias = Callable[[Sequence[Tensor]], Sequence[Tensor]]
+_Copy: TypeAlias = Callable[[Tensor], Tensor]
 _TABLES = (OrderedDict, dict, set)
 _Module = TypeVar("_Module", bound=nn.Module)
 _Self = TypeVar("_Self", bound="Kernel")
@@ -35,7 +39,7 @@ class Pool(NamedTuple):
 WHOLE = Pool()
 
 
-class Kernel(nn.Module):
+class Kernel(Stateful):
     """A kernel. Calling it gives a :class:`~torchkme.LazyGram`; ``k1 + k2``, ``k1 * k2`` and ``0.5 * k`` are kernels.
 
     Attributes:
@@ -43,12 +47,15 @@ class Kernel(nn.Module):
         is_bounded: Whether ``k(x, x)`` is bounded, so that every distribution has an embedding.
         is_positive_definite: Whether Gram matrices are positive semi-definite, as solves need.
         is_conditionally_positive: Whether they are so on weights that sum to zero, as MMD and HSIC need.
+        columns: The column names of the data frame that it was resolved or fitted on, or None. It reads later frames
+            in that order.
     """
 
     is_characteristic = False
     is_bounded = False
     is_positive_definite = True
     is_conditionally_positive = True
+    columns: Columns = None
 
     def blocks(self, *samples: Tensor) -> Blocks:
         """The one method a kernel defines: ``blocks(*samples)(i, j)`` is the terms of ``k(samples[i], samples[j])``.
@@ -79,16 +86,26 @@ class Kernel(nn.Module):
     def forward(self, x: ArrayLike, y: ArrayLike | None = None) -> LazyGram:
         """``k(x, y)`` of shape (n, m), or the symmetric ``k(x)``, which takes a median on x."""
         if y is None or (y is x and self.is_resolved):
-            return self.gram(as_sample(x, "x"))
+            return self.gram(as_sample(x, "x", 0 if self.is_resolved else 1))
         if not self.is_resolved:
             raise ValueError(
                 "k(x, y) needs a fixed bandwidth, or each block of a matrix would get its own median. "
                 "Use k.resolve(x, y)(x, y), or give the kernel a number."
             )
-        return LazyGram(self.blocks(*as_comparable(x, y))(0, 1), self.is_positive_definite, LOCAL)
+        samples = as_comparable(self.ordered(x, "x"), self.ordered(y, "y"), min_rows=0)
+        return LazyGram(self.blocks(*samples)(0, 1), self.is_positive_definite, LOCAL)
+
+    def ordered(self, sample: ArrayLike, name: str) -> ArrayLike:
+        """A frame's columns in the order of :attr:`columns`. Any other sample stays as it is."""
+        return sample if self.columns is None else in_order(as_sample(sample, name, 0), self.columns, name)
+
+    def for_text(self) -> "Kernel":
+        """The kernel that takes this one's place on text labels: ``Delta()`` for a default, else itself."""
+        return self
 
     def gram(self, x: Tensor, present: Tensor | None = None, reducer: Reducer | None = None) -> LazyGram:
         """``k(x)`` for an (n, d) tensor. For the other arguments, see :meth:`grams`."""
+        x = x if self.columns is None else in_order(x, self.columns, "x")
         block = blocks_of(self, [x], WHOLE if present is None else Pool(present))
         return LazyGram(block(0, 0), self.is_positive_definite, reducer or LOCAL)
 
@@ -103,6 +120,8 @@ class Kernel(nn.Module):
             present: n + m booleans. The median ignores the rows marked False.
             reducer: Where the matrices are reduced; by default in this process.
         """
+        if self.columns is not None:
+            x, y = self.ordered(x, "x"), self.ordered(y, "y")
         samples, positive, reducer = as_comparable(x, y), self.is_positive_definite, reducer or LOCAL
         block = blocks_of(self, samples, WHOLE if present is None else Pool(present))
         xx, xy, yy = block(0, 0), block(0, 1), block(1, 1)
@@ -116,6 +135,15 @@ class Kernel(nn.Module):
         """Each part that still needs a median, with the way from the samples to the points that it sees."""
         for part in self._parts():
             yield from part.unresolved_parts(view)
+
+    def _settings(self) -> dict[str, Any]:
+        # Parametrisations and FSDP swap a module's class for one that they make.
+        kind = next(c for c in type(self).__mro__ if not c.__module__.startswith("torch."))
+        return {"kernel": kind.__name__} | ({} if self.columns is None else {"columns": self.columns})
+
+    def _restore(self, saved: Saved) -> None:
+        if saved.manifest is not None:
+            self.columns = tuple(saved.settings.get("columns", ())) or None
 
     def _parts(self) -> list["Kernel"]:
         return [child for child in self.children() if isinstance(child, Kernel)]
@@ -132,38 +160,51 @@ class Kernel(nn.Module):
     __rmul__ = __mul__
 
 
+def distance_blocks(profile: str, points: Sequence[Tensor], metric: Tensor | None = None) -> Blocks:
+    return lambda i, j: (Term((Factor("distance", profile, points[i], points[j], metric),)),)
+
+
 def blocks_of(kernel: Kernel, samples: Sequence[Tensor], pool: Pool) -> Blocks:
     """By ``blocks`` wherever that will do, as a subclass of any kernel may have overridden it."""
     return kernel.blocks(*samples) if pool is WHOLE or kernel.is_resolved else kernel.pooled_blocks(samples, pool)
 
 
 def with_medians(kernel: _Self, samples: Sequence[ArrayLike], pool: Pool) -> _Self:
-    """A copy with the medians of these samples, which shares the kernel's learnable parameters."""
+    """A copy with the medians and the column names of these samples, which shares the learnable parameters."""
     if not samples:
         raise ValueError("resolve needs at least one sample to take the median on.")
-    pooled = [as_sample(sample, f"samples[{i}]") for i, sample in enumerate(samples)]
-    for i in (*range(1, len(pooled)), *range(1, len(pooled))):  # twice, so that all reach one dtype
-        pooled[0], pooled[i] = as_comparable(pooled[0], pooled[i], ("samples[0]", f"samples[{i}]"))
-    result = copied(kernel, lambda buffer: buffer if buffer.requires_grad else buffer.clone(), kernel.parameters())
+    pooled = as_all_comparable([kernel.ordered(samples[0], "samples[0]"), *samples[1:]], "samples")
+    if is_text(pooled[0]):
+        kernel = kernel.for_text()  # type: ignore[assignment]
+    result = copied(kernel, lambda buffer: buffer if buffer.requires_grad else buffer.clone(), _itself)
+    result.columns = columns_of(pooled[0]) or kernel.columns
     with torch.set_grad_enabled(torch.is_grad_enabled() and not pool.anchored):
         for part, view in result.unresolved_parts():
             part.fix(part.median(view(pooled), pool))
     return result
 
 
-def copied(module: _Module, copy_buffer: Callable[[Tensor], Tensor], shared: Iterable[Tensor] = ()) -> _Module:
-    """A deep copy. Buffers need their own rule, as ``deepcopy`` refuses those that are part of a graph."""
-    copies: dict[int, object] = {id(tensor): tensor for tensor in shared}
+def copied(module: _Module, copy_buffer: _Copy, copy_parameter: _Copy) -> _Module:
+    """A deep copy. Tensors need their own rules, as ``deepcopy`` refuses those that are part of a graph."""
+    copies: dict[int, object] = {id(parameter): copy_parameter(parameter) for parameter in module.parameters()}
+    known = set(copies)
     for part in module.modules():
         copies |= {id(buffer): copy_buffer(buffer) for buffer in part._buffers.values() if buffer is not None}
         # Torch's dozen empty hook tables are most of the time that deepcopy takes.
         copies |= {id(table): type(table)() for table in vars(part).values() if type(table) in _TABLES and not table}
     result = copy.deepcopy(module, copies)
+    for original, made in copies.items():
+        if isinstance(made, nn.Parameter) and original not in known:  # of a bound method; no optimiser can have it
+            made.requires_grad_(False)
     # A kernel that is used twice may meet other points in each place, so each place needs its own median.
     for pair in [part for part in result.modules() if isinstance(part, _Pair)]:
         if _unresolved(pair.left) & _unresolved(pair.right):
-            pair.right = copied(pair.right, lambda buffer: buffer, pair.right.parameters())
+            pair.right = copied(pair.right, _itself, _itself)
     return result
+
+
+def _itself(tensor: Tensor) -> Tensor:
+    return tensor
 
 
 def _unresolved(kernel: Kernel) -> set[Kernel]:
@@ -173,10 +214,12 @@ def _unresolved(kernel: Kernel) -> set[Kernel]:
 def register_positive(module: nn.Module, attribute: str, value: ArrayLike | float, name: str) -> None:
     """Stores a positive setting. A tensor keeps its place in the graph; numbers keep all their digits."""
     if isinstance(value, int | float):  # which torch.compile may have made a symbol
-        value = torch.ones((), dtype=torch.float64) * value
+        one = torch.ones((), dtype=torch.float64)
+        value = (torch.ones((), dtype=torch.float64, device="cpu") if one.is_meta else one) * value
     elif not isinstance(value, Tensor):
-        value = as_tensor(np.asarray(value, dtype=np.float64))
-    traced = torch.compiler.is_compiling() or under_torch_func()
+        with off_meta():
+            value = as_tensor(np.asarray(value, dtype=np.float64))
+    traced = torch.compiler.is_compiling() or under_torch_func() or value.is_meta
     if not traced and not (value.isfinite() & (value > 0)).all():
         raise ValueError(f"{name} must be positive and finite, got {value.tolist()}.")
     if isinstance(value, nn.Parameter):
@@ -236,7 +279,7 @@ class Multiple(Kernel):
         super().__init__()
         self.kernel = kernel
         register_positive(self, "gain", gain, "A kernel's multiplier")
-        if self.gain.ndim:
+        if self.gain.shape not in ((), (1,)):  # FSDP takes no parameter without an axis
             raise ValueError(f"A kernel's multiplier must be a scalar, got shape {tuple(self.gain.shape)}.")
         self.is_characteristic, self.is_bounded = kernel.is_characteristic, kernel.is_bounded
         self.is_positive_definite = kernel.is_positive_definite
@@ -247,7 +290,8 @@ class Multiple(Kernel):
         return self.kernel.required_moment
 
     def pooled_blocks(self, samples: Sequence[Tensor], pool: Pool) -> Blocks:
-        inner, gain = blocks_of(self.kernel, samples, pool), on_device(self.gain, samples[0].device)
+        gain = self.gain.squeeze(0) if self.gain.ndim else self.gain
+        inner, gain = blocks_of(self.kernel, samples, pool), on_device(gain, samples[0].device)
         return lambda i, j: scaled(inner(i, j), gain)
 
     def extra_repr(self) -> str:

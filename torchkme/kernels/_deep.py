@@ -1,9 +1,10 @@
 """Deep kernels."""
 
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from torchkme._autograd import carries_gradient
 from torchkme._inputs import as_sample
@@ -46,6 +47,14 @@ class Deep(Kernel):
 
     def unresolved_parts(self, view: View = list) -> Iterator[tuple[RadialKernel, View]]:
         return self.kernel.unresolved_parts(lambda samples: self._features(view(samples)))
+
+    def _settings(self) -> dict[str, Any]:
+        """Layers with state show in the keys. Those without, such as activations, are named here."""
+        layers = list(self.encoder.modules()) if isinstance(self.encoder, nn.Module) else []
+        plain = [
+            type(layer).__name__ for layer in layers if not (layer._modules or layer._parameters or layer._buffers)
+        ]
+        return super()._settings() | {"layers": " ".join(plain)}
 
     def _features(self, samples: Sequence[Tensor]) -> Sequence[Tensor]:
         rows = torch.cat(list(samples)) if len(samples) > 1 else samples[0]

@@ -1,6 +1,7 @@
 """User-defined kernels."""
 
 from collections.abc import Callable
+from hashlib import sha256
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 
 from torchkme._backends.formulas.expressions import variable
 from torchkme._backends.formulas.factors import encode_formula
-from torchkme._inputs import ArrayLike, as_floating, on_device
+from torchkme._inputs import ArrayLike, as_all_floating, as_floating, on_device
 from torchkme.gram import Factor, Term
 from torchkme.kernels._base import Blocks, Kernel
 from torchkme.kernels._symbols import Recording, Symbol, as_parameter
@@ -53,7 +54,7 @@ class Formula(Kernel):
         self._profile = encode_formula(result.expression)
 
     def blocks(self, *samples: Tensor) -> Blocks:
-        points = [as_floating(sample) for sample in samples]
+        points = as_all_floating(samples)
         values = [self._flat(name, points[0].device) for name in self._sizes]
         shared = torch.cat(values) if values else None
         return lambda i, j: (Term((Factor("formula", self._profile, points[i], points[j], shared),)),)
@@ -81,6 +82,9 @@ class Formula(Kernel):
                 f"{tuple(tensor.shape)}. Make a new Formula."
             )
         return on_device(as_floating(tensor), device).reshape(-1)
+
+    def _settings(self) -> dict[str, Any]:
+        return super()._settings() | {"expression": sha256(self._profile[1:].encode()).hexdigest()[:16]}
 
     def extra_repr(self) -> str:
         return ", ".join(self._sizes)

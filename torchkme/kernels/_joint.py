@@ -1,6 +1,7 @@
 """The kernel on pairs."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from torch import Tensor
 
@@ -52,6 +53,9 @@ class TensorProduct(_Pair):
                 "Pass torch.cat([x, y], 1)."
             )
         return [sample[:, : self.split] for sample in samples], [sample[:, self.split :] for sample in samples]
+
+    def _settings(self) -> dict[str, Any]:
+        return super()._settings() | {"split": self.split}
 
     def extra_repr(self) -> str:
         return f"split={self.split}"

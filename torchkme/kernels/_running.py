@@ -1,15 +1,16 @@
 """The state of a ``"running_median"`` bandwidth."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from torchkme._autograd import carries_gradient, is_recomputing
 from torchkme._inputs import on_device
+from torchkme._state import Stateful
 
 MOMENTUM = 0.1
 
 
-class RunningMedian(nn.Module):
+class RunningMedian(Stateful):
     """A moving average of the medians of batches. It is 0 until training has seen one."""
 
     median: Tensor
@@ -17,8 +18,10 @@ class RunningMedian(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.register_buffer("median", torch.zeros(()))
-        self.register_buffer("latest", torch.zeros(()), persistent=False)
+        zero = torch.zeros(())
+        zero = torch.zeros((), device="cpu") if zero.is_meta else zero  # so that the average starts unset
+        self.register_buffer("median", zero)
+        self.register_buffer("latest", zero.clone(), persistent=False)
 
     def current(self, batch_median: Tensor) -> Tensor:
         """The average, or the batch's own median while there is none."""

@@ -1,16 +1,16 @@
 """The kernels without a bandwidth."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchkme._autograd import is_readable
-from torchkme._inputs import as_floating, as_points, check_positive, working_dtype
+from torchkme._inputs import as_all_floating, as_points, check_positive, working_dtype
 from torchkme._numerics import is_moderate, nearest_power_of_two
 from torchkme.gram import Factor, Profile, Term, scaled
-from torchkme.kernels._bandwidth import distance_blocks
-from torchkme.kernels._base import Blocks, Kernel
+from torchkme.kernels._base import Blocks, Kernel, distance_blocks
 
 _NEGATIVE_ROOT = Profile("power", 0.5, weights=(-1.0,)).encode()
 # Between whole-numbered points q is 0 or at least 1, and there this underflows to exactly 0.
@@ -29,8 +29,8 @@ class Energy(Kernel):
 
     def blocks(self, *samples: Tensor) -> Blocks:
         points = as_points(samples)
-        ends = [end.to(working_dtype(part)) for part in points for end in part.detach().aminmax()]
-        size = torch.stack(ends).abs().amax()
+        ends = [end.to(working_dtype(part)) for part in points if part.numel() for end in part.detach().aminmax()]
+        size = torch.stack([points[0].new_zeros((), dtype=working_dtype(points[0])), *ends]).abs().amax()
         if points[0].dtype is torch.float16 or (is_readable(size) and is_moderate(size.item())):
             return distance_blocks(_NEGATIVE_ROOT, points)
         unit = nearest_power_of_two(size)  # which keeps the squared distances within range
@@ -55,8 +55,11 @@ class Polynomial(Kernel):
         return self.degree
 
     def blocks(self, *samples: Tensor) -> Blocks:
-        points = [as_floating(sample) for sample in samples]
+        points = as_all_floating(samples)
         return lambda i, j: (Term((Factor("dot", self.profile, points[i], points[j]),)),)
+
+    def _settings(self) -> dict[str, Any]:
+        return super()._settings() | {"degree": self.degree, "scale": self.scale, "offset": self.offset}
 
     def extra_repr(self) -> str:
         return f"degree={self.degree}, scale={self.scale}, offset={self.offset}"

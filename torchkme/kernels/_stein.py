@@ -19,7 +19,7 @@ def stein_gram(kernel: Kernel, x: Tensor, scores: Tensor, reducer: Reducer | Non
     if isinstance(kernel, Sum):
         return stein_gram(kernel.left, x, scores, reducer) + stein_gram(kernel.right, x, scores, reducer)
     if isinstance(kernel, Multiple):
-        return stein_gram(kernel.kernel, x, scores, reducer).scaled(kernel.gain)
+        return stein_gram(kernel.kernel, x, scores, reducer).scaled(kernel.gain.reshape(()))
     if not isinstance(kernel, RadialKernel) or not _derivatives(kernel.profile):
         raise ValueError(
             "kernel must be a twice differentiable function of the distance, such as Gaussian, "

@@ -9,12 +9,14 @@ from torch import Tensor
 
 from torchkme._backends.formulas.expressions import Expression, variable
 from torchkme._inputs import ArrayLike, as_tensor
+from torchkme._state import off_meta
 from torchkme.kernels._vocabulary import VOCABULARY
 
 
 def as_parameter(value: ArrayLike | float) -> Tensor:
     """Tensors pass through; numbers keep all their digits."""
-    return as_tensor(value if isinstance(value, Tensor) else np.array(value, dtype=np.float64))
+    with off_meta():
+        return as_tensor(value if isinstance(value, Tensor) else np.array(value, dtype=np.float64))
 
 
 class Recording:

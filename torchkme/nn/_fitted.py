@@ -1,33 +1,33 @@
 """The state that an operator layer keeps from ``fit``, or builds afresh from a ``context``."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Generic, TypeVar, get_type_hints
+from functools import cache
+from typing import Annotated, Any, Generic, TypeVar, get_args, get_origin, get_type_hints
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from torchkme._autograd import under_torch_func
+from torchkme._columns import columns_of, named
 from torchkme._inputs import ArrayLike, as_paired, as_tensor, check_finite
+from torchkme._state import Saved, Stateful, check_shapes, reusable
 from torchkme.kernels import Kernel
-from torchkme.kernels._arguments import frozen
+from torchkme.kernels._arguments import as_of_now, check_fitted_kernel, check_frozen, frozen, kernel_to_restore
 
 _Value = TypeVar("_Value")
+_COPIED_TOO_EARLY = "A copy that was made before the fit, such as an AveragedModel, needs load_state_dict."
 
 
-@contextmanager
-def reusable(differentiable: bool) -> Iterator[None]:
-    """For tensors that outlive a call: a later one may train, which those made in inference mode forbid."""
-    with torch.inference_mode(False), torch.set_grad_enabled(differentiable):
-        yield
-
-
-class State(nn.Module):
+class State(Stateful):
     """What a layer learnt from its data. A subclass annotates its parts, which are all that is saved.
 
-    A part is a ``Tensor``, a ``Tensor | None``, or a resolved ``Kernel`` named as the layer's own is.
+    A part is ``Annotated[Tensor, "n d"]`` with the names of its axes, the same of ``Tensor | None``, or
+    ``Annotated[Kernel, "points"]``: a resolved kernel, named as the layer's own is, and the part that it acts on.
     """
+
+    _is_snapshot = True
 
     def __init__(self, **parts: Tensor | Kernel | None) -> None:
         super().__init__()
@@ -38,6 +38,19 @@ class State(nn.Module):
                 self.add_module(name, part)
             else:
                 self.register_buffer(name, part)
+
+    @classmethod
+    @cache
+    def parts(cls) -> dict[str, tuple[Any, str]]:
+        """The type and the annotation of each."""
+        hints = get_type_hints(cls, include_extras=True)
+        return {name: get_args(hint) for name, hint in hints.items() if get_origin(hint) is Annotated}
+
+    def kernels(self) -> Iterator[tuple[Kernel, Tensor]]:
+        """Each with the points that it acts on."""
+        for name, (kind, points) in self.parts().items():
+            if kind is Kernel:
+                yield getattr(self, name), getattr(self, points)
 
     def cached(self, name: str, build: Callable[[], _Value]) -> _Value:
         """What follows from the parts but is not saved, such as a factorisation. A move or a copy drops it."""
@@ -54,15 +67,35 @@ class State(nn.Module):
         self._cache = {}
         return super()._apply(*args, **kwargs)
 
+    def _check(self) -> None:
+        parts = {name: (self._buffers.get(name), axes) for name, (_, axes) in self.parts().items()}
+        check_shapes({f"fitted.{name}": (part, axes) for name, (part, axes) in parts.items() if part is not None})
+        for kernel, points in self.kernels():
+            check_fitted_kernel(kernel, points)
+
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_cache": {}}
+
+
+class _UnfittedAnchor(Tensor):
+    """The anchor of a copy without a fit. ``AveragedModel`` pairs buffers by position, and meets this one first."""
+
+    def detach(self) -> Tensor:
+        return self
+
+    def copy_(self, other: Tensor, non_blocking: bool = False) -> Tensor:
+        if other.shape != self.shape:
+            raise RuntimeError(_COPIED_TOO_EARLY)
+        return self
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
 
 _State = TypeVar("_State", bound=State)
 _Self = TypeVar("_Self", bound="FittedModule[Any]")
 
 
-class FittedModule(nn.Module, Generic[_State]):
+class FittedModule(Stateful, Generic[_State]):
     """A layer that learns from data by a solve.
 
     ``fit`` stores a detached copy of what it learnt, kernels included, so gradients then reach the queries only.
@@ -77,19 +110,21 @@ class FittedModule(nn.Module, Generic[_State]):
 
     state_type: type[_State]
     data_names = ("x", "y")
+    takes_text_values = False  # whether the second of those may be text
+    has_lazy_results = False  # which read the kernels after the call has returned
     fitted: _State | None
     _anchor: Tensor
 
     def __init__(self) -> None:
         super().__init__()
         self.fitted = None
-        self.register_buffer("_anchor", torch.empty(0), persistent=False)  # remembers .to() until there is a state
+        self.register_buffer("_anchor", torch.empty(0), persistent=False)  # remembers .to(), and whether there is a fit
 
     def _parse(self, *data: Any) -> dict[str, Tensor]:
         """The arguments of ``fit``, or a context, as named tensors. By default a sample and its paired values."""
         if len(data) != 2:
             raise ValueError(f"context must be the pair ({', '.join(self.data_names)}), got {len(data)} item(s).")
-        values = as_tensor(data[1])
+        values = as_tensor(data[1], self.data_names[1], self.takes_text_values)
         return dict(zip(self.data_names, (as_paired(data[0], values, self.data_names)[0], values), strict=True))
 
     def _solve(self, *args: Any, **kwargs: Any) -> _State:
@@ -100,8 +135,18 @@ class FittedModule(nn.Module, Generic[_State]):
         with self._fitting():
             tensors = self._parse(*data)
             check_finite(**tensors)
-            self.fitted = frozen(self._solve(**tensors))
+            self._store(self._solve(**tensors))
         return self
+
+    def _store(self, state: _State) -> None:
+        state = frozen(state)
+        for kernel, points in state.kernels():
+            check_frozen(kernel, points)
+        self._keep(state)
+
+    def _keep(self, state: _State | None) -> None:
+        self.fitted, self._gives_float32 = state, False
+        self._anchor = torch.empty((0,) if state is None else (0, 0), device=self._anchor.device)
 
     @contextmanager
     def _fitting(self) -> Iterator[None]:
@@ -119,39 +164,56 @@ class FittedModule(nn.Module, Generic[_State]):
         if context is not None:
             if not isinstance(context, tuple | list):
                 raise TypeError(f"context must be a tuple of what fit takes, got {type(context).__name__}.")
-            return self._solve(**self._parse(*context))
+            # The caller may reuse its buffers, or step its optimiser, before it reads the result.
+            tensors = self._parse(*context)
+            state = self._solve(**{name: named(part.clone(), columns_of(part)) for name, part in tensors.items()})
+            for name, kernel in list(state.named_children()) if self.has_lazy_results else ():
+                state.add_module(name, as_of_now(kernel))  # type: ignore[arg-type]
+            return state
         if self.fitted is None:
-            raise RuntimeError(f"This {type(self).__name__} has no data yet. Call fit first, or pass context=.")
+            raise RuntimeError(
+                f"This {type(self).__name__} has no data yet. Call fit first, or pass context=. {_COPIED_TOO_EARLY}"
+            )
+        if self._anchor.itemsize < 4:
+            raise RuntimeError("The fit's buffers were rounded to half precision. Leave FSDP's buffer_dtype unset.")
         return self.fitted
 
-    def _fresh_kernel(self, name: str, saved: Mapping[str, Tensor]) -> Kernel:
-        """The kernel that the saved parts of a state load into."""
-        kernel: Kernel = getattr(self, name)
-        return kernel
+    def _restore(self, saved: Saved) -> None:
+        saved, parts = saved.of("fitted"), dict[str, Any]()
+        if not saved.has_tensors():
+            if saved.manifest is not None:
+                self._keep(None)
+            return
+        device = None if self._anchor.is_cpu or self._anchor.is_meta else self._anchor.device
+        for name, (kind, _) in self.state_type.parts().items():
+            if kind is Kernel:
+                parts[name] = frozen(kernel_to_restore(getattr(self, name), saved.of(name)))
+            elif isinstance(tensor := saved.get(name), Tensor):
+                parts[name] = tensor.detach().to(device, copy=True)
+            else:
+                parts[name] = torch.empty(0) if kind is Tensor else None  # a missing key is reported later
+        self._keep(self.state_type(**parts))
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        # The shapes depend on the data, so the saved tensors have nowhere to land yet.
-        start = prefix + "fitted."
-        own = {key.removeprefix(start): tensor for key, tensor in state_dict.items() if key.startswith(start)}
-        if own:
-            parts: dict[str, Any] = {}
-            for name, kind in get_type_hints(self.state_type).items():
-                saved = own.get(name)
-                if kind is Kernel:
-                    parts[name] = frozen(self._fresh_kernel(name, own))
-                elif saved is not None:
-                    parts[name] = torch.empty_like(saved, device=None if self._anchor.is_cpu else self._anchor.device)
-                elif kind in (Tensor, Tensor | None):
-                    parts[name] = torch.empty(0) if kind is Tensor else None  # torch reports the missing key
-            self.fitted = self.state_type(**parts)
-        super()._load_from_state_dict(state_dict, prefix, *args)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if self.fitted is None:
+            self._anchor = self._anchor.as_subclass(_UnfittedAnchor)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = super().__getstate__()
+        return state | {"_buffers": state["_buffers"] | {"_anchor": self._anchor.as_subclass(Tensor)}}
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        super()._apply(fn, recurse)
+        self._follow_cast(fn)
+        return self
 
 
 def check_ridge(value: Any, name: str = "ridge") -> Tensor | float:
     """A number, or a scalar tensor that keeps its place in the graph."""
-    if isinstance(value, str) or as_tensor(value).numel() != 1:
+    if isinstance(value, str) or as_tensor(value, name).numel() != 1:
         raise ValueError(f"{name} must be a single number, got {value!r}.")
-    traced = isinstance(value, Tensor) and under_torch_func()
+    traced = isinstance(value, Tensor) and (under_torch_func() or value.is_meta)
     if not traced and not 0 <= value < math.inf:
         raise ValueError(f"{name} must be finite and not negative, got {value}.")
     return value if isinstance(value, Tensor) else float(value)
@@ -159,4 +221,8 @@ def check_ridge(value: Any, name: str = "ridge") -> Tensor | float:
 
 def as_scalar(value: Tensor | float) -> Tensor:
     """A number stays on the host with all its digits."""
-    return value.reshape(()) if isinstance(value, Tensor) else torch.tensor(value, dtype=torch.float64, device="cpu")
+    return (
+        value.reshape(()).clone()
+        if isinstance(value, Tensor)
+        else torch.tensor(value, dtype=torch.float64, device="cpu")
+    )

@@ -99,7 +99,7 @@ def _sketch(kernel: Kernel, samples: Sequence[Rows], features: int, random: np.r
     if landmarks is not None:
         check_sums(landmarks, *samples)
     sketch = sketch_of(kernel, features, int(random.integers(2**62)), landmarks).to(samples[0].device)
-    return sketch.for_dimension(samples[0].shape[1], samples[0].name)
+    return sketch.for_points(samples[0].shape[1], None, samples[0].name)
 
 
 def _block_sums(sketch: Sketch, sample: Rows, order: np.ndarray, count: int, size: int) -> Tensor:

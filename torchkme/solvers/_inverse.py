@@ -55,7 +55,9 @@ class Inverse:
         shift = shift if isinstance(shift, Tensor) else torch.tensor(shift, dtype=torch.float64)
         if shift.numel() != 1:
             raise ValueError(f"shift must be a single number, got shape {tuple(shift.shape)}.")
-        self.matrix, self.shift = matrix, shift.reshape(())
+        # Copies, as the factorisation would not follow a later change in place.
+        matrix = matrix.with_operands([operand.clone() for operand in matrix.operands()])
+        self.matrix, self.shift = matrix, shift.reshape(()).clone()
         self._operands, self._dtype = matrix.operands(), matrix.dtype
         self._system = _System(matrix, solver, choice.name, keep_wide)
 
@@ -65,7 +67,7 @@ class Inverse:
         return self._apply(b)
 
     def _apply(self, b: ArrayLike) -> Tensor:
-        b, n = as_tensor(b), self.matrix.shape[0]
+        b, n = as_tensor(b, "b"), self.matrix.shape[0]
         if b.ndim not in (1, 2) or b.shape[0] != n or b.is_complex():
             raise ValueError(f"b must be real, of shape ({n},) or ({n}, c), got {b.dtype} of shape {tuple(b.shape)}.")
         check_same_device(b, self._operands[0], ("b", "the matrix"))

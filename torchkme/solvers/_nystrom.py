@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from torchkme._columns import columns_of, in_order
 from torchkme._inputs import ArrayLike, as_comparable, as_sample, check_finite, check_fits, widest_dtype
 from torchkme.solvers._base import ConvergenceError, Matrix, Method, Report
 from torchkme.solvers._cholesky import row_products
@@ -67,7 +68,8 @@ class Nystrom(Method):
     def landmarks_for(self, x: Tensor) -> Tensor:
         """The given points, or random rows of x: all, if it has no more."""
         if isinstance(self.landmarks, Tensor):
-            return as_comparable(self.landmarks.to(x.device), x[:1], ("landmarks", "x"))[0]
+            landmarks = in_order(self.landmarks, columns_of(x), "landmarks", "x")
+            return as_comparable(landmarks.to(x.device), x[:1], ("landmarks", "x"))[0]
         return self.random_rows(x, self.landmarks)
 
     def random_rows(self, x: Tensor, count: int) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torchkme._autograd import is_transformed
+from torchkme._columns import columns_of, in_order
 from torchkme._inputs import ArrayLike, as_floating, as_sample, as_tensor, check_same_device
 from torchkme.gram import Group, reducer_for
 from torchkme.kernels import Kernel, stein_gram
@@ -40,8 +41,9 @@ def ksd2(
         tensor(1.)
     """
     reducer = reducer_for(distributed, group)
-    x = as_floating(as_tensor(x))
-    scores = as_floating(as_tensor(score(x) if callable(score) else score))
+    x = as_tensor(x, "x")
+    columns, x = columns_of(x), as_floating(x)
+    scores = as_floating(in_order(as_tensor(score(x) if callable(score) else score, "score"), columns, "score", "x"))
     points, gradients = as_sample(x, "x", min_rows=0), as_sample(scores, "score", min_rows=0)
     if points.shape != gradients.shape:
         raise ValueError(

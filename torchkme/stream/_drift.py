@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchkme._inputs import ArrayLike, as_comparable, as_sample, check_count, check_finite, check_positive
 from torchkme._out_of_core.rows import Rows
-from torchkme._out_of_core.state import Stateful
+from torchkme._state import LocalState
 from torchkme.kernels import Kernel
 from torchkme.kernels._arguments import frozen, kernel_or_default
 from torchkme.stream._windows import alarm_rows, calibrated_threshold, window_pair_sums, window_sums
@@ -38,7 +38,7 @@ class DriftReport:
         return bool(self.alarms)
 
 
-class DriftDetector(Stateful):
+class DriftDetector(LocalState):
     """Raises an alarm when the latest rows differ from a reference sample by more than chance.
 
     Each new row ends a window, whose exact MMD to the reference is compared with a threshold. After an alarm the

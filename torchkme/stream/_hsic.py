@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from torchkme._inputs import ArrayLike, check_fits
-from torchkme._out_of_core.rows import Rows, check_alike, spans
+from torchkme._conversion import is_loader
+from torchkme._inputs import ArrayLike
+from torchkme._out_of_core.rows import Batches, Rows, check_alike, spans
 from torchkme._out_of_core.sketches import Sketch, check_sums, sketch_of
 from torchkme.kernels import Kernel
 from torchkme.stream._stream import Estimate, Stream
@@ -48,24 +49,33 @@ class StreamingHSIC(Stream):
         # The two sides need independent frequencies, or the estimate would be biased.
         left = sketch_of(kernel_x, features, 2 * seed, landmarks_x, "kernel_x")
         right = sketch_of(kernel_y, features, 2 * seed + 1, landmarks_y, "kernel_y")
-        shape = (left.width + 2, right.width + 2)
-        check_fits("A cross-covariance", shape, torch.float64, "Use fewer features.")
-        super().__init__({"x": left, "y": right}, shape, half_life)
+        super().__init__({"x": left, "y": right}, half_life)
 
     @torch.no_grad()
-    def update(self, x: ArrayLike, y: ArrayLike) -> None:
-        """Adds pairs of rows. If a row is NaN or infinite, it raises and adds none."""
-        left, right = Rows(x, "x", 0), Rows(y, "y", 0)
-        check_alike(left, right, axis=0)
-        if not len(left):
-            return
-        self._follow(left.device)
-        sketches = {
-            rows.name: self._sketch(rows.name).for_dimension(rows.shape[1], rows.name) for rows in (left, right)
-        }
-        size = min(left.chunk_rows(self.device), right.chunk_rows(self.device))
+    def update(self, x: Batches, y: ArrayLike | None = None) -> None:
+        """Adds pairs of rows. If a row is NaN or infinite, it raises and adds none.
+
+        In place of x and y, it takes anything that yields ``(x, y)`` batches, such as a ``DataLoader``.
+        """
+        if is_loader(x) != (y is None):
+            raise TypeError(
+                "update takes two samples x and y, or one loader of (x, y) batches, which keeps them paired."
+            )
+        sketches, totals = {name: self._sketch(name) for name in "xy"}, self.state["totals"].clone()
+        for batch in x if y is None else [(x, y)]:
+            if not isinstance(batch, list | tuple) or len(batch) != 2:
+                raise ValueError(f"Each batch must be a pair (x, y), got a {type(batch).__name__} of {len(batch)}.")
+            left, right = Rows(batch[0], "x", 0), Rows(batch[1], "y", 0)
+            check_alike(left, right, axis=0)
+            if len(left):
+                self._follow(left.device)
+                sketches = {rows.name: sketches[rows.name].for_rows(rows) for rows in (left, right)}
+                totals = self._added(totals.to(self.device), sketches, left, right)
+        self._commit(totals, sketches)
+
+    def _added(self, totals: Tensor, sketches: dict[str, Sketch], left: Rows, right: Rows) -> Tensor:
+        size, half_life = min(left.chunk_rows(self.device), right.chunk_rows(self.device)), self._half_life()
         batch_rows = 2 * min(sketch.batch_rows for sketch in sketches.values())
-        totals, half_life = self.state["totals"].clone(), self._half_life()
         for xs, ys in zip(left.chunks(self.device, size), right.chunks(self.device, size), strict=True):
             for span in spans(len(xs), batch_rows):
                 count, weights = span.stop - span.start, None
@@ -74,7 +84,10 @@ class StreamingHSIC(Stream):
                     weights = self._weights(count, half_life)
                 _add_products(totals, _extended(sketches["x"], xs[span]), _extended(sketches["y"], ys[span]), weights)
         check_sums(totals, left, right)
-        self._commit(totals, sketches)
+        return totals
+
+    def _totals_shape(self) -> tuple[int, ...]:
+        return self._sketch("x").width + 2, self._sketch("y").width + 2
 
     def compute(self, *, unbiased: bool = False) -> Estimate:
         """The estimate of :func:`torchkme.hsic` on the pairs so far, and its standard error over the features."""

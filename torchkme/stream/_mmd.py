@@ -5,7 +5,7 @@ from typing import Literal
 import torch
 
 from torchkme._inputs import ArrayLike
-from torchkme._out_of_core.rows import Rows, check_alike
+from torchkme._out_of_core.rows import Batches, batches_of
 from torchkme._out_of_core.sketches import check_sums, sketch_of
 from torchkme.kernels import Kernel
 from torchkme.stream._stream import Estimate, Stream
@@ -45,30 +45,31 @@ class StreamingMMD(Stream):
         landmarks: ArrayLike | None = None,
         half_life: float | None = None,
     ) -> None:
-        sketch = sketch_of(kernel, features, seed, landmarks)
-        super().__init__({"both": sketch}, (len(_SIDES), 2, sketch.width + 1), half_life)  # each side's moments
+        super().__init__({"both": sketch_of(kernel, features, seed, landmarks)}, half_life)
 
     @torch.no_grad()
-    def update(self, x: ArrayLike | None = None, y: ArrayLike | None = None) -> None:
-        """Adds rows to either side, or both. If a row is NaN or infinite, it raises and adds none."""
-        given = {side: Rows(values, _SIDES[side], 0) for side, values in enumerate((x, y)) if values is not None}
-        given = {side: rows for side, rows in given.items() if len(rows)}
-        if len(given) == 2:
-            check_alike(given[0], given[1], axis=1)
-        for rows in given.values():
-            self._follow(rows.device)
+    def update(self, x: Batches | None = None, y: Batches | None = None) -> None:
+        """Adds rows to either side, or both. If a row is NaN or infinite, it raises and adds none.
+
+        A side is a sample, or anything that yields batches of rows, such as a ``DataLoader``.
+        """
         sketch, totals, half_life = self._sketch("both"), self.state["totals"].clone(), self._half_life()
-        for side, rows in given.items():
-            sketch = sketch.for_dimension(rows.shape[1], rows.name)
-            for chunk in rows.chunks(self.device):
-                if half_life is None:
-                    totals[side] += sketch.moments(chunk)
-                else:
-                    decay = 0.5 ** (len(chunk) / half_life)
-                    totals[side, 0] *= decay
-                    totals[side, 1] *= decay**2
-                    totals[side] += sketch.moments(chunk, self._weights(len(chunk), half_life))
-        check_sums(totals, *given.values())
+        for side, values in enumerate((x, y)):
+            for rows in () if values is None else batches_of(values, _SIDES[side]):
+                self._follow(rows.device)
+                sketch, totals = (
+                    (sketch if sketch.device == self.device else sketch.to(self.device)).for_rows(rows),
+                    totals.to(self.device),
+                )
+                for chunk in rows.chunks(self.device):
+                    if half_life is None:
+                        totals[side] += sketch.moments(chunk)
+                    else:
+                        decay = 0.5 ** (len(chunk) / half_life)
+                        totals[side, 0] *= decay
+                        totals[side, 1] *= decay**2
+                        totals[side] += sketch.moments(chunk, self._weights(len(chunk), half_life))
+                check_sums(totals, rows)
         self._commit(totals, {"both": sketch})
 
     def compute(self, *, unbiased: bool = False) -> Estimate:
@@ -93,3 +94,6 @@ class StreamingMMD(Stream):
         totals = self.state["totals"].clone()
         totals[slice(None) if side is None else _SIDES.index(side)] = 0
         self._commit(totals, {})
+
+    def _totals_shape(self) -> tuple[int, ...]:
+        return len(_SIDES), 2, self._sketch("both").width + 1  # each side's moments

@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from torchkme._inputs import check_positive
+from torchkme._inputs import check_fits, check_positive
 from torchkme._out_of_core.sketches import Sketch
-from torchkme._out_of_core.state import Stateful
+from torchkme._state import LocalState, check_shapes, off_meta
 from torchkme.gram import Group
 
 _Self = TypeVar("_Self", bound="Stream")
@@ -31,14 +31,17 @@ class Estimate(NamedTuple):
     stderr: Tensor
 
 
-class Stream(Stateful):
+class Stream(LocalState):
     """Float64 totals of sketched rows."""
 
-    def __init__(self, sketches: dict[str, Sketch], shape: tuple[int, ...], half_life: float | None) -> None:
+    @off_meta()
+    def __init__(self, sketches: dict[str, Sketch], half_life: float | None) -> None:
         half_life = math.inf if half_life is None else check_positive(half_life, "half_life")
-        totals = torch.zeros(shape, dtype=torch.float64)
-        super().__init__(totals=totals, half_life=totals.new_tensor(half_life))
+        super().__init__()
         self.sketches = nn.ModuleDict(sketches)
+        check_fits("The totals", self._totals_shape(), torch.float64, "Use fewer features.")
+        totals = torch.zeros(self._totals_shape(), dtype=torch.float64)
+        self.state = {"totals": totals, "half_life": totals.new_tensor(half_life)}
 
     def merge(self: _Self, other: _Self) -> _Self:
         """Adds the rows that another stream has seen, and returns this one.
@@ -51,12 +54,12 @@ class Stream(Stateful):
         sketches = {}
         for name in self.sketches:
             pair = self._sketch(name), other._sketch(name)
-            dimension = pair[0].dimension or pair[1].dimension
-            ours, theirs = [sketch.for_dimension(dimension, "other") for sketch in pair]
+            dimension, columns = pair[0].dimension or pair[1].dimension, pair[0].columns or pair[1].columns
+            ours, theirs = [sketch.for_points(dimension, columns, "other") for sketch in pair]
             if not ours.matches(theirs):
                 raise ValueError(
-                    "other has different features. Build both streams from the same kernel, features, seed and "
-                    f"landmarks; got {self} and {other}."
+                    "other has different features. Build both streams from the same kernel, features, seed, "
+                    f"landmarks and order of columns; got {self} and {other}."
                 )
             sketches[name] = ours
         self._commit(self.state["totals"] + other.state["totals"].to(self.device), sketches)
@@ -79,6 +82,13 @@ class Stream(Stateful):
     def extra_repr(self) -> str:
         widths = ", ".join(str(self._sketch(name).width) for name in self.sketches)
         return f"features=({widths}), half_life={self._half_life()}"
+
+    def _check(self) -> None:
+        axes = " ".join(map(str, self._totals_shape()))
+        check_shapes({"totals": (self.state["totals"], axes), "half_life": (self.state["half_life"], "")})
+
+    def _totals_shape(self) -> tuple[int, ...]:
+        raise NotImplementedError
 
     def _sketch(self, name: str) -> Sketch:
         return cast(Sketch, self.sketches[name])

@@ -1,6 +1,7 @@
 """Loading and calling KeOps: quietly, one thread and one compiling process at a time, and after torch's stream."""
 
 import fcntl
+import importlib
 import io
 import subprocess
 import threading
@@ -16,6 +17,7 @@ try:
     with redirect_stdout(io.StringIO()):  # it remarks on every CUDA library that it cannot find
         import keopscore
         import pykeops
+        from pykeops.common import keops_io
         from pykeops.torch import LazyTensor
 except Exception as error:  # its import also writes a cache folder, unpickles files and runs the compiler
     raise ImportError(f"KeOps could not be imported ({error})") from error
@@ -54,7 +56,14 @@ def compile_row_sums(lazy: Any, examples: Sequence[Tensor]) -> Any:
     # The ranks of a job meet a new formula together, and would write the same files.
     with Path(pykeops.get_build_folder(), "torchkme.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        run(reduction, examples)
+        try:
+            run(reduction, examples)
+        except ImportError as error:  # a module that an interrupted job left half written, or that has gone
+            if error.path:
+                Path(error.path).unlink(missing_ok=True)
+            keops_io.keops_binder["cpp"].reset()  # or KeOps would take it for compiled
+            importlib.invalidate_caches()
+            run(reduction, examples)
     return reduction
 
 

@@ -1,6 +1,6 @@
 """A regulariser for conditional independence: CIRCE (Pogodin et al., 2023)."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 import torch
 from torch import Tensor
@@ -26,13 +26,13 @@ def _circe(Kx: LazyGram, Kz: LazyGram, residuals: Tensor) -> Total:
 class Residuals(State):
     """The features ``k(y, landmarks) @ whitening`` of y, and their regression on z."""
 
-    kernel_y: Kernel
-    kernel_z: Kernel
-    landmarks: Tensor
-    whitening: Tensor
-    points: Tensor
-    coefficients: Tensor
-    intercept: Tensor
+    kernel_y: Annotated[Kernel, "landmarks"]
+    kernel_z: Annotated[Kernel, "points"]
+    landmarks: Annotated[Tensor, "m e"]
+    whitening: Annotated[Tensor, "m rank"]
+    points: Annotated[Tensor, "n c"]
+    coefficients: Annotated[Tensor, "n rank"]
+    intercept: Annotated[Tensor, "rank"]
 
     def forward(self, y: Tensor, z: Tensor) -> Tensor:
         at_y = self.kernel_y.forward(*as_comparable(y, self.landmarks, ("y", "the fitted y")))

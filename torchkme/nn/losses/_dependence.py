@@ -6,13 +6,14 @@ from typing import Any
 from torch import Tensor, nn
 
 from torchkme._inputs import ArrayLike
+from torchkme._state import Stateful
 from torchkme.gram import Group
 from torchkme.kernels import Kernel
 from torchkme.kernels._arguments import kernel_or_default
 from torchkme.statistics import cka, dhsic, hsic
 
 
-class _PairedLoss(nn.Module):
+class _PairedLoss(Stateful):
     def __init__(
         self,
         kernel_x: Kernel | None = None,
@@ -68,7 +69,7 @@ class CKALoss(_PairedLoss):
         )
 
 
-class DHSICLoss(nn.Module):
+class DHSICLoss(Stateful):
     """The joint dependence among several variables. For the arguments, see :func:`torchkme.dhsic`.
 
     Shape:

@@ -2,16 +2,17 @@
 
 from functools import partial
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from torchkme._inputs import ArrayLike
+from torchkme._state import Stateful
 from torchkme.gram import Group
 from torchkme.kernels import Kernel
 from torchkme.kernels._arguments import kernel_or_default
 from torchkme.statistics._ksd import PointFunction, ksd2, score_of
 
 
-class KSDLoss(nn.Module):
+class KSDLoss(Stateful):
     """The squared kernel Stein discrepancy between a sample and a density; see :func:`torchkme.ksd2`.
 
     Gradients reach the sample, which trains a sampler, and the density's parameters, which fits a model without

@@ -1,15 +1,14 @@
 """The MMD as a loss, between two batches or between a batch and a fixed reference."""
 
-from collections.abc import Mapping
+from typing import Annotated
 
-import torch
 from torch import Tensor
 
 from torchkme._inputs import ArrayLike, as_comparable, as_sample, as_weights, check_count, check_finite, working_dtype
 from torchkme.embedding import Embedding
 from torchkme.gram import Group, LazyGram, Reducer, Total, fused, reducer_for
-from torchkme.kernels import Gaussian, Kernel, RadialKernel
-from torchkme.kernels._arguments import frozen, kernel_or_default, resolved
+from torchkme.kernels import Kernel
+from torchkme.kernels._arguments import default_kernel, kernel_or_default, resolved
 from torchkme.nn._fitted import FittedModule, State
 from torchkme.statistics import mmd2
 
@@ -29,22 +28,28 @@ def _from_reference(
 class Reference(State):
     """The embedding ``mean_j weights[j] k(atoms[j], .)`` of a fixed sample. Absent weights are all 1."""
 
-    kernel: Kernel
-    atoms: Tensor
-    weights: Tensor | None
-    biased_term: Tensor  # what the reference alone adds to each estimator
-    unbiased_term: Tensor
-    error: Tensor
-    scales: Tensor | None  # of a radial kernel
+    kernel: Annotated[Kernel, "atoms"]
+    atoms: Annotated[Tensor, "m d"]
+    weights: Annotated[Tensor | None, "m 1"]
+    biased_term: Annotated[Tensor, ""]  # what the reference alone adds to each estimator
+    unbiased_term: Annotated[Tensor, ""]
+    error: Annotated[Tensor, ""]
 
     def forward(self, x: ArrayLike, x_weights: ArrayLike | None, unbiased: bool, reducer: Reducer) -> Tensor:
-        x, atoms = as_comparable(as_sample(x, "x", 1 + unbiased), self.atoms, ("x", "the reference"))
+        x, atoms = as_comparable(
+            as_sample(self.kernel.ordered(x, "x"), "x", 1 + unbiased), self.atoms, ("x", "the reference")
+        )
         given = None if x_weights is None else as_weights(x_weights, x, "x_weights", 1 + unbiased)
         Kxx, Kxy, _ = self.kernel.grams(x, atoms, None, reducer)
         own = self.unbiased_term if unbiased else self.biased_term
         p, nonnegative = given and given.probabilities, self.kernel.is_conditionally_positive and not unbiased
         value = _from_reference(Kxx, Kxy, own, p, self.weights, unbiased, nonnegative=nonnegative)
         return value if given is None else given.or_nan(value)
+
+    def _check(self) -> None:
+        super()._check()
+        if self.weights is None and self.error != 0:  # format 1 does not list its keys
+            raise ValueError("Missing key(s) fitted.weights.")
 
 
 class MMDLoss(FittedModule[Reference]):
@@ -72,8 +77,7 @@ class MMDLoss(FittedModule[Reference]):
 
     def __init__(self, kernel: Kernel | None = None, *, unbiased: bool = False, distributed: bool = False) -> None:
         super().__init__()
-        self.kernel = Gaussian(scales=_SCALES) if kernel is None else kernel_or_default(kernel)
-        self._default = [self.kernel if kernel is None else None]  # a list, as an attribute would be a second child
+        self.kernel = default_kernel(scales=_SCALES) if kernel is None else kernel_or_default(kernel)
         self.unbiased, self.distributed = unbiased, distributed
 
     def fit(self, reference: ArrayLike, landmarks: int | None = None) -> "MMDLoss":
@@ -90,7 +94,7 @@ class MMDLoss(FittedModule[Reference]):
         if landmarks is not None and not self.kernel.is_positive_definite:
             raise ValueError(f"landmarks need a positive definite kernel such as Gaussian(), got {self.kernel}.")
         with self._fitting():
-            self.fitted = frozen(_summarise(self.kernel, as_sample(reference, "reference", 2), landmarks))
+            self._store(_summarise(self.kernel, as_sample(reference, "reference", 2), landmarks))
         return self
 
     def forward(
@@ -119,14 +123,8 @@ class MMDLoss(FittedModule[Reference]):
             raise ValueError("y_weights were given without y. A fitted reference has its own weights.")
         reducer = reducer_for(self.distributed, group)
         x, x_weights = reducer.gather(x=x, x_weights=x_weights)
-        value: Tensor = self.fitted(x, x_weights, self.unbiased, reducer)
+        value: Tensor = self._state()(x, x_weights, self.unbiased, reducer)
         return value
-
-    def _fresh_kernel(self, name: str, saved: Mapping[str, Tensor]) -> Kernel:
-        """A reference keeps the scales that it was fitted with. Format 1 recorded none, and its default had one."""
-        if self.kernel is not self._default[0]:
-            return super()._fresh_kernel(name, saved)
-        return Gaussian(scales=saved["scales"].tolist() if "scales" in saved else (1.0,))
 
 
 def _summarise(kernel: Kernel, sample: Tensor, landmarks: int | None) -> Reference:
@@ -146,7 +144,6 @@ def _summarise(kernel: Kernel, sample: Tensor, landmarks: int | None) -> Referen
         biased_term=norm,
         unbiased_term=norm + (unbiased - biased),
         error=(norm - 2 * inner + biased).clamp_min(0).sqrt(),
-        scales=torch.tensor(kernel.scales, dtype=biased.dtype) if isinstance(kernel, RadialKernel) else None,
     )
 
 

@@ -5,20 +5,22 @@ With r clipped at 0 and scaled to mean 1, the posterior's weights are ``(L + n r
 """
 
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import Annotated, TypeVar
 
 import torch
 from torch import Tensor
 
-from torchkme._inputs import ArrayLike, as_comparable, as_points, as_sample, check_finite, working_dtype
+from torchkme._columns import columns_of
+from torchkme._inputs import ArrayLike, as_points, as_sample, check_finite, working_dtype
+from torchkme._text import is_text
 from torchkme.embedding import Embedding
 from torchkme.embedding._values import Observable, scalars_at
 from torchkme.kernels import Gaussian, Kernel
-from torchkme.kernels._arguments import resolved, solvable
+from torchkme.kernels._arguments import default_kernel, resolved, solvable
 from torchkme.nn._fitted import FittedModule, State, as_scalar, check_ridge
 from torchkme.nn.operators._conditional import Conditional
 from torchkme.nn.operators._low_rank import Regressions
-from torchkme.nn.operators._regression import Regression, cross_gram
+from torchkme.nn.operators._regression import Regression, as_query, cross_gram
 from torchkme.solvers import Solver
 from torchkme.solvers._automatic import exact_solver
 
@@ -32,6 +34,7 @@ _LEAST_EVIDENCE = 0.01  # the sum of a posterior's weights before scaling. It is
 class BayesLayer(FittedModule[_State]):
     """The settings of a Bayesian update."""
 
+    takes_text_values = has_lazy_results = True
     _fewest_rows_to_factor = 1024  # below this, a few dense solves cost less than a low-rank factor
 
     def __init__(self, ridge: Tensor | float | None, prior_ridge: Tensor | float | None, solver: Solver | None) -> None:
@@ -43,11 +46,11 @@ class BayesLayer(FittedModule[_State]):
 
     def _set_kernel(self, name: str, kernel: Kernel | None) -> None:
         if kernel is None:
-            kernel = Gaussian("median_per_feature")
+            kernel = default_kernel("median_per_feature")
             self._defaults.append(kernel)
         self.add_module(name, solvable(kernel, name))
 
-    def _settings(self, rows: int, **samples: Tensor) -> dict[str, Tensor | Kernel]:
+    def _resolved_settings(self, rows: int, **samples: Tensor) -> dict[str, Tensor | Kernel]:
         """The ridges, and each named kernel resolved on its sample."""
         settings: dict[str, Tensor | Kernel] = {
             "ridge": as_scalar(_SHIFT / rows if self.ridge is None else self.ridge),
@@ -55,7 +58,9 @@ class BayesLayer(FittedModule[_State]):
         }
         for name, sample in samples.items():
             kernel = getattr(self, name)
-            settings[name] = _half_median(sample) if kernel in self._defaults else resolved(kernel, sample)
+            settings[name] = (
+                _half_median(sample) if kernel in self._defaults and not is_text(sample) else resolved(kernel, sample)
+            )
         return settings
 
     def _regressions(self, state: _State, name: str, kernel: Kernel, sample: Tensor, ridge: Tensor) -> Regressions:
@@ -67,12 +72,15 @@ def _half_median(sample: Tensor) -> Kernel:
     """A Gaussian at half the median distance, measured with each column in units of its own median."""
     kernel, (points,) = Gaussian("median_per_feature"), as_points([sample])
     units = kernel.median([points])
+    kernel.columns = columns_of(sample)
     kernel.base_bandwidth = units * Gaussian().median([points / units]) / 2
     return kernel
 
 
 def as_prior(prior: ArrayLike | Embedding, kernel: Kernel, name: str = "prior") -> Embedding:
-    prior = prior if isinstance(prior, Embedding) else Embedding(kernel, as_sample(prior, name))
+    prior = (
+        prior.ordered_as(kernel, name) if isinstance(prior, Embedding) else Embedding(kernel, as_sample(prior, name))
+    )
     check_finite(**{name: prior.atoms, f"{name}.weights": prior.weights})
     if not (mass := prior.weights.sum(-1).min()) > 0:
         raise ValueError(f"{name} must be a distribution, but its weights sum to {mass:.3g}.")
@@ -110,12 +118,12 @@ def check_evidence(evidence: Tensor, name: str, first_row: int = 0) -> Tensor:
 
 
 class _RuleState(State):
-    kernel_theta: Kernel
-    kernel_observation: Kernel
-    theta: Tensor
-    observations: Tensor
-    ridge: Tensor
-    prior_ridge: Tensor
+    kernel_theta: Annotated[Kernel, "theta"]
+    kernel_observation: Annotated[Kernel, "observations"]
+    theta: Annotated[Tensor, "n p"]
+    observations: Annotated[Tensor, "n d"]
+    ridge: Annotated[Tensor, ""]
+    prior_ridge: Annotated[Tensor, ""]
 
 
 class KernelBayesRule(BayesLayer[_RuleState]):
@@ -217,11 +225,11 @@ class KernelBayesRule(BayesLayer[_RuleState]):
             if rows:
                 importance = self._importances(state, state.theta, rows[-1])
             rows.append(self._posterior(state, observation[None], importance, row).weights[0])
-        return Embedding(state.kernel_theta, state.theta, torch.stack(rows))
+        return Embedding(state.kernel_theta, state.theta, stacked(rows, state.theta))
 
     def _solve(self, theta: Tensor, observations: Tensor) -> _RuleState:
         observations = as_sample(observations, "observations")
-        settings = self._settings(len(theta), kernel_theta=theta, kernel_observation=observations)
+        settings = self._resolved_settings(len(theta), kernel_theta=theta, kernel_observation=observations)
         return _RuleState(theta=theta, observations=observations, **settings)
 
     def _importances(self, state: _RuleState, atoms: Tensor, weights: Tensor) -> Tensor:
@@ -237,6 +245,11 @@ class KernelBayesRule(BayesLayer[_RuleState]):
         return Conditional(state.kernel_theta, state.theta, regression, observed, evidence)
 
 
+def stacked(rows: list[Tensor], atoms: Tensor) -> Tensor:
+    """The weights of each step, of which there may be none."""
+    return torch.stack(rows) if rows else atoms.new_empty((0, len(atoms)), dtype=working_dtype(atoms))
+
+
 def single_weights(belief: Embedding, name: str = "prior") -> Tensor:
     if belief.batch_shape.numel() != 1:
         raise ValueError(f"{name} must be one distribution here, got a batch of {len(belief)}. Use {name}[-1].")
@@ -244,7 +257,7 @@ def single_weights(belief: Embedding, name: str = "prior") -> Tensor:
 
 
 def _observed(state: _RuleState, observed: ArrayLike) -> Tensor:
-    observed = as_comparable(observed, state.observations[:1], ("observed", "a training observation"))[0]
+    observed = as_query(state.kernel_observation, observed, state.observations, "observed")
     check_finite(observed=observed)
     return observed
 

@@ -1,19 +1,20 @@
 """The conditional mean embedding, and the sum and chain rules."""
 
 from functools import cached_property
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import torch
 from torch import Tensor
 
-from torchkme._inputs import ArrayLike, as_comparable, as_sample, check_fits, working_dtype
+from torchkme._inputs import ArrayLike, as_sample, check_fits, working_dtype
+from torchkme._text import check_not_text
 from torchkme.embedding import Embedding, joint
 from torchkme.embedding._values import Observable, values_at
 from torchkme.kernels import Kernel
 from torchkme.kernels._arguments import kernel_or_default, resolved, solvable
 from torchkme.nn._fitted import State
 from torchkme.nn.operators._landmarks import LandmarkRegression
-from torchkme.nn.operators._regression import Function, Regression, cross_gram
+from torchkme.nn.operators._regression import Function, Regression, as_query, cross_gram
 from torchkme.nn.operators._ridge import RidgeLayer
 from torchkme.solvers import Nystrom, Solver
 
@@ -36,7 +37,7 @@ class Conditional(Embedding):
     ) -> None:
         self.kernel, self.atoms = kernel, atoms
         self._regression, self._divisor = regression, divisor
-        self._given = given.clone() if isinstance(given, Tensor) else given  # the caller may reuse its buffer
+        self._given = _own_copy(given)
         self._differentiable = torch.is_grad_enabled()
 
     @cached_property
@@ -56,7 +57,7 @@ class Conditional(Embedding):
                 columns = torch.atleast_2d(given.weights).mT
                 weights = regression.weights(gram.T @ columns, columns.sum(0))
             weights = weights if self._divisor is None else weights / self._divisor
-            return weights.mT.reshape(*self.batch_shape, -1).to(dtype)
+            return weights.mT.reshape(*self.batch_shape, len(self.atoms)).to(dtype)
 
     @property
     def batch_shape(self) -> torch.Size:
@@ -92,18 +93,27 @@ class Conditional(Embedding):
         return "weights" in vars(self)
 
 
+def _own_copy(given: Tensor | Embedding) -> Tensor | Embedding:
+    """The caller may reuse its buffers. A conditional has copies already."""
+    if isinstance(given, Tensor):
+        return given.clone()
+    return (
+        given if isinstance(given, Conditional) else Embedding(given.kernel, given.atoms.clone(), given.weights.clone())
+    )
+
+
 def averaged(function: Function, given: Tensor | Embedding) -> Tensor:
     return function(given) if isinstance(given, Tensor) else given.expect(function)
 
 
 class _State(State):
-    kernel_x: Kernel
-    kernel_y: Kernel
-    x: Tensor
-    y: Tensor
-    ridge: Tensor
-    center: Tensor
-    landmarks: Tensor | None
+    kernel_x: Annotated[Kernel, "x"]
+    kernel_y: Annotated[Kernel, "y"]
+    x: Annotated[Tensor, "n d"]
+    y: Annotated[Tensor, "n e"]
+    ridge: Annotated[Tensor, ""]
+    center: Annotated[Tensor, ""]
+    landmarks: Annotated[Tensor | None, "m d"]
 
 
 class ConditionalMeanEmbedding(RidgeLayer[_State]):
@@ -133,6 +143,7 @@ class ConditionalMeanEmbedding(RidgeLayer[_State]):
     """
 
     state_type = _State
+    takes_text_values = has_lazy_results = True
 
     def __init__(
         self,
@@ -162,6 +173,7 @@ class ConditionalMeanEmbedding(RidgeLayer[_State]):
         if g is not None or context is not None:
             return self(x_new, context).expect(g)
         state = self._state()
+        check_not_text(state.y, "y")
         return averaged(state.cached("mean", lambda: self._regression_of(state).fit(state.y)), _given(state, x_new))
 
     def sample(
@@ -195,6 +207,8 @@ class ConditionalMeanEmbedding(RidgeLayer[_State]):
 
 def _given(state: _State, x_new: ArrayLike | Embedding) -> Tensor | Embedding:
     """The query, checked now although it is used later."""
-    points = x_new.atoms if isinstance(x_new, Embedding) else x_new
-    points = as_comparable(points, state.x[:1], ("x_new", "a training row"))[0]
-    return x_new if isinstance(x_new, Embedding) else points
+    if not isinstance(x_new, Embedding):
+        return as_query(state.kernel_x, x_new, state.x, "x_new")
+    x_new = x_new.ordered_as(state.kernel_x, "x_new")
+    as_query(state.kernel_x, x_new.atoms, state.x, "x_new")
+    return x_new

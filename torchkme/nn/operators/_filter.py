@@ -1,29 +1,38 @@
 """The kernel Bayes filter: the Bayes rule on each observation, then the sum rule through the dynamics."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor
 
+from torchkme._columns import columns_of, named
 from torchkme._inputs import ArrayLike, as_comparable, as_paired, check_finite, check_fits, working_dtype
 from torchkme.embedding import Embedding
 from torchkme.kernels import Kernel
 from torchkme.nn._fitted import State
-from torchkme.nn.operators._bayes import BayesLayer, as_prior, check_evidence, importances, projected, single_weights
+from torchkme.nn.operators._bayes import (
+    BayesLayer,
+    as_prior,
+    check_evidence,
+    importances,
+    projected,
+    single_weights,
+    stacked,
+)
 from torchkme.nn.operators._koopman_pairs import Trajectories, as_trajectories
-from torchkme.nn.operators._regression import Regression, cross_gram
+from torchkme.nn.operators._regression import Regression, as_query, cross_gram
 from torchkme.solvers import Solver
 
 
 class _State(State):
-    kernel_state: Kernel
-    kernel_observation: Kernel
-    previous: Tensor
-    states: Tensor
-    observations: Tensor
-    ridge: Tensor
-    prior_ridge: Tensor
+    kernel_state: Annotated[Kernel, "states"]
+    kernel_observation: Annotated[Kernel, "observations"]
+    previous: Annotated[Tensor, "n p"]
+    states: Annotated[Tensor, "n p"]
+    observations: Annotated[Tensor, "n d"]
+    ridge: Annotated[Tensor, ""]
+    prior_ridge: Annotated[Tensor, ""]
 
 
 class KernelBayesFilter(BayesLayer[_State]):
@@ -99,7 +108,7 @@ class KernelBayesFilter(BayesLayer[_State]):
                 belief = projected(ratios, atoms, belief, name)
             belief = (belief / belief.sum()).to(dtype)
             rows.append(belief)
-        return Embedding(state.kernel_state, state.states, torch.stack(rows))
+        return Embedding(state.kernel_state, state.states, stacked(rows, state.states))
 
     def predict(self, belief: ArrayLike | Embedding, context: Sequence[Trajectories] | None = None) -> Embedding:
         """The state one step after ``belief``. As the next call's ``prior``, it continues a run."""
@@ -122,13 +131,13 @@ class KernelBayesFilter(BayesLayer[_State]):
             as_comparable(run[0], runs[0][0], ("states", "its first run"))
             as_comparable(run[1], runs[0][1], ("observations", "its first run"))
         return {
-            "states": torch.cat([run[1:] for run, _ in runs]),
-            "observations": torch.cat([run[1:] for _, run in runs]),
+            "states": named(torch.cat([run[1:] for run, _ in runs]), columns_of(states[0])),
+            "observations": named(torch.cat([run[1:] for _, run in runs]), columns_of(observations[0])),
             "previous": torch.cat([run[:-1] for run, _ in runs]),
         }
 
     def _solve(self, states: Tensor, observations: Tensor, previous: Tensor) -> _State:
-        settings = self._settings(len(states), kernel_state=states, kernel_observation=observations)
+        settings = self._resolved_settings(len(states), kernel_state=states, kernel_observation=observations)
         return _State(previous=previous, states=states, observations=observations, **settings)
 
     def _dynamics(self, state: _State) -> Regression:
@@ -137,7 +146,10 @@ class KernelBayesFilter(BayesLayer[_State]):
 
 def _with_gaps(state: _State, observed: ArrayLike) -> tuple[Tensor, list[bool]]:
     """The observations with a stand-in for each row of NaN, and which rows those are."""
-    observed, stand_in = as_comparable(observed, state.observations[:1], ("observed", "a training observation"))
+    observed = as_query(state.kernel_observation, observed, state.observations, "observed")
+    if not observed.is_floating_point():
+        return observed, [False] * len(observed)
+    stand_in = state.observations[:1].to(observed.dtype)
     gaps = observed.isnan()
     missing = gaps.all(1)
     if (partial := gaps.any(1) & ~missing).any():

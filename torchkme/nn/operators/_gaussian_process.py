@@ -1,16 +1,26 @@
 """Gaussian processes. The posterior mean is ridge regression with the noise variance for its shift."""
 
 from collections.abc import Sequence
+from typing import Annotated
 
 import torch
 from torch import Tensor
 
-from torchkme._inputs import ArrayLike, as_comparable, as_sample, check_count, check_fits, widest_dtype, working_dtype
+from torchkme._inputs import (
+    ArrayLike,
+    Randomness,
+    as_generator,
+    as_sample,
+    check_count,
+    check_fits,
+    widest_dtype,
+    working_dtype,
+)
 from torchkme.gram import LazyGram
 from torchkme.kernels import Kernel
-from torchkme.kernels._arguments import resolved, solvable
+from torchkme.kernels._arguments import as_of_now, resolved, solvable
 from torchkme.nn._fitted import FittedModule, as_scalar, check_ridge
-from torchkme.nn.operators._regression import ExactRegression, FunctionState, cross_gram
+from torchkme.nn.operators._regression import ExactRegression, FunctionState, as_query, cross_gram
 from torchkme.solvers import Cholesky, ConvergenceError, Inverse, Solver
 from torchkme.solvers._automatic import exact_solver
 
@@ -19,7 +29,7 @@ _JITTERS = (1e-10, 1e-8, 1e-6, 1e-4)  # as shares of the prior variance
 
 
 class _State(FunctionState):
-    noise: Tensor
+    noise: Annotated[Tensor, ""]
 
 
 class _Evidence:
@@ -76,9 +86,9 @@ class ProcessValues:
         """(q, q)."""
         return self._covariance().to(self._dtype)
 
-    def sample(self, count: int, generator: torch.Generator | None = None) -> Tensor:
+    def sample(self, count: int, generator: Randomness = None) -> Tensor:
         """``count`` joint draws, (count, q) or (count, q, e). Gradients pass through them."""
-        covariance, mean = self._covariance(), self.mean
+        covariance, mean, generator = self._covariance(), self.mean, as_generator(generator)
         level = self._prior().diagonal().detach() + torch.finfo(covariance.dtype).tiny
         for jitter in _JITTERS:  # a covariance on close points is singular up to rounding
             lower, failure = torch.linalg.cholesky_ex(
@@ -129,6 +139,7 @@ class GaussianProcess(FittedModule[_State]):
     """
 
     state_type = _State
+    has_lazy_results = True
 
     def __init__(self, kernel: Kernel | None = None, *, noise: Tensor | float, solver: Solver | None = None) -> None:
         super().__init__()
@@ -141,14 +152,14 @@ class GaussianProcess(FittedModule[_State]):
     def forward(self, x_new: ArrayLike, context: Sequence[ArrayLike] | None = None) -> ProcessValues:
         """The posterior at these points, from the stored fit or from ``context=(x, y)``."""
         state = self._state(context)
-        x_new = as_comparable(x_new, state.points[:1], ("x_new", "a training row"))[0]
+        x_new = as_query(state.kernel, x_new, state.points, "x_new")
         return ProcessValues(state.kernel, x_new, state, self.solver)
 
     def prior(self, x_new: ArrayLike) -> ProcessValues:
         """The process before any data. After a fit it has the fit's kernel; before, a median is taken on x_new."""
         x_new = as_sample(x_new, "x_new")
-        kernel = resolved(self.kernel, x_new) if self.fitted is None else self.fitted.kernel
-        return ProcessValues(kernel, x_new, None, self.solver)
+        kernel = as_of_now(resolved(self.kernel, x_new)) if self.fitted is None else self.fitted.kernel
+        return ProcessValues(kernel, as_sample(kernel.ordered(x_new, "x_new"), "x_new"), None, self.solver)
 
     def _solve(self, x: Tensor, y: Tensor) -> _State:
         kernel, noise = resolved(self.kernel, x), as_scalar(self.noise)

@@ -1,6 +1,6 @@
 """The Koopman operator of a dynamical system, and its Perron-Frobenius adjoint."""
 
-from typing import Any, TypeAlias
+from typing import Annotated, Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -22,7 +22,7 @@ from torchkme.kernels._arguments import resolved, solvable
 from torchkme.nn._fitted import FittedModule, State, as_scalar, check_ridge
 from torchkme.nn.operators._koopman_estimates import FiniteEstimate, GramEstimate, on_centres, spanning_rows
 from torchkme.nn.operators._koopman_pairs import Pairs, Trajectories, as_pairs
-from torchkme.nn.operators._regression import cross_gram
+from torchkme.nn.operators._regression import as_query, cross_gram
 from torchkme.solvers import Cholesky, Nystrom, Solver
 from torchkme.solvers._automatic import DENSE_ROWS, exact_solver
 
@@ -34,13 +34,13 @@ _RESIDUAL_LANDMARKS, _RESIDUAL_RIDGE = 100, 1e-4
 
 
 class _State(State):
-    kernel: Kernel
-    states: Tensor
-    is_start: Tensor
-    lag: Tensor
-    ridge: Tensor
-    rank: Tensor | None
-    landmarks: Tensor | None
+    kernel: Annotated[Kernel, "states"]
+    states: Annotated[Tensor, "n d"]
+    is_start: Annotated[Tensor, "n"]
+    lag: Annotated[Tensor, ""]
+    ridge: Annotated[Tensor, ""]
+    rank: Annotated[Tensor | None, ""]
+    landmarks: Annotated[Tensor | None, "m d"]
 
     @property
     def pairs(self) -> Pairs:
@@ -93,14 +93,14 @@ class Koopman(FittedModule[_State]):
     def forward(self, x_new: ArrayLike, steps: int = 1, g: Observable | None = None, context: Any = None) -> Tensor:
         """The forecast of ``g``, by default of the state, ``steps`` lags after each of q states: (q, ...)."""
         state, estimate = self._estimate(context)
-        x_new, values = as_sample(x_new, "x_new"), values_at(state.pairs.y, g, "g")
+        x_new, values = as_sample(x_new, "x_new", 0), values_at(state.pairs.y, g, "g")
         columns = _real_columns(values).to(working_dtype(state.states, values.real))
         # A constant is its own forecast, but a bounded kernel only approximates one, so the mean goes around the fit.
         level = columns.mean(0) if state.kernel.is_bounded else 0
         coefficients = estimate.pull_back(columns - level, check_count(steps, "steps"))
         forecast = cross_gram(state.kernel, x_new, estimate.centres, "x_new") @ coefficients + level
         forecast = forecast.to(working_dtype(x_new, columns))
-        return (_complex_columns(forecast) if values.is_complex() else forecast).reshape(-1, *values.shape[1:])
+        return (_complex_columns(forecast) if values.is_complex() else forecast).reshape(len(x_new), *values.shape[1:])
 
     def evolve(self, g: Observable | None = None, steps: int = 1, context: Any = None) -> Embedding:
         """The operator applied ``steps`` times to a real ``g``: an RKHS function, or a batch if g has columns.
@@ -122,6 +122,7 @@ class Koopman(FittedModule[_State]):
         state, estimate = self._estimate(context)
         if not isinstance(distribution, Embedding):
             distribution = Embedding(state.kernel, as_sample(distribution, "distribution"))
+        distribution = distribution.ordered_as(state.kernel, "distribution")
         gram = cross_gram(state.kernel, distribution.atoms, estimate.centres, "distribution").widened()
         values = gram.T @ torch.atleast_2d(distribution.weights).T
         weights = estimate.push_forward(values, check_count(steps, "steps")).T.reshape(*distribution.batch_shape, -1)
@@ -143,7 +144,7 @@ class Koopman(FittedModule[_State]):
 
     def eigenfunctions(self, count: int, x_new: ArrayLike) -> Tensor:
         """Their (q, count) values. On the training states each has mean square 1, and its largest value is positive."""
-        x_new = as_sample(x_new, "x_new")
+        x_new = as_sample(x_new, "x_new", 0)
         return self._modes(count, x_new, "x_new").to(working_dtype(x_new, self._state().states).to_complex())
 
     def residuals(
@@ -156,6 +157,7 @@ class Koopman(FittedModule[_State]):
         """
         state, estimate = self._estimate(None)
         pairs = as_pairs(trajectory, successors, int(state.lag))
+        pairs = pairs._replace(states=as_query(state.kernel, pairs.states, state.states, "trajectory"))
         check_finite(trajectory=pairs.states)
         modes = pairs._replace(states=self._modes(count, pairs.states, "trajectory"))
         errors = modes.y - _eigenpairs(state, estimate, count)[0] * modes.x

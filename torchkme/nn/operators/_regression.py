@@ -1,13 +1,14 @@
 """Ridge regression as a linear map from targets to a function, and its transpose. Every layer is built on it."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Annotated, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
-from torchkme._inputs import ArrayLike, as_comparable, widest_dtype, working_dtype
+from torchkme._inputs import ArrayLike, as_comparable, working_dtype
 from torchkme._numerics import safe_sqrt
+from torchkme._text import check_not_text
 from torchkme.embedding import Embedding
 from torchkme.gram import LazyGram
 from torchkme.kernels import Kernel
@@ -37,10 +38,10 @@ class Function(NamedTuple):
 class FunctionState(State):
     """A fitted function. For scalar targets the coefficients are (p,) and the intercept is a scalar."""
 
-    kernel: Kernel
-    points: Tensor
-    coefficients: Tensor
-    intercept: Tensor
+    kernel: Annotated[Kernel, "points"]
+    points: Annotated[Tensor, "n d"]
+    coefficients: Annotated[Tensor, "n *e"]
+    intercept: Annotated[Tensor, "*e"]
 
     @classmethod
     def of(cls: type[_Self], function: Function, shape: Sequence[int], **settings: Tensor) -> _Self:
@@ -54,17 +55,14 @@ class FunctionState(State):
     def embedding(self) -> Embedding:
         return Embedding(self.kernel, self.points, self.coefficients.t())
 
-    def _apply(self, *args: Any, **kwargs: Any) -> Any:
-        # Coefficients are wider than the data only where the fit depends on it, so a cast must not narrow them.
-        wide = self.coefficients if self.coefficients.dtype != self.intercept.dtype else None
-        super()._apply(*args, **kwargs)
-        if wide is not None and wide.dtype == widest_dtype(self.points.device):
-            self.coefficients = wide.to(self.points.device)
-        return self
+
+def as_query(kernel: Kernel, x: ArrayLike, points: Tensor, name: str) -> Tensor:
+    """Any number of rows from the space of the training points, with their columns in the same order."""
+    return as_comparable(kernel.ordered(x, name), points[:1], (name, "a training row"), min_rows=0)[0]
 
 
 def cross_gram(kernel: Kernel, x: ArrayLike, points: Tensor, name: str) -> LazyGram:
-    gram: LazyGram = kernel(*as_comparable(x, points, (name, "the training data")))
+    gram: LazyGram = kernel(as_query(kernel, x, points, name), points)
     return gram
 
 
@@ -99,7 +97,7 @@ class ExactRegression:
         self.inverse = Inverse(gram, shift, solver, keep_wide=True)
 
     def fit(self, targets: Tensor) -> Function:
-        targets = targets.to(torch.promote_types(self.dtype, working_dtype(targets)))
+        targets = check_not_text(targets, "y").to(torch.promote_types(self.dtype, working_dtype(targets)))
         if not self.center:
             return Function(self.kernel, self.points, self._solve(targets), targets.new_zeros(targets.shape[1]))
         mean = self._mean(targets)  # taken out first, so that the tolerance applies to what varies

@@ -1,7 +1,7 @@
 """Kernel ridge regression."""
 
 from collections.abc import Iterable, Sequence
-from typing import Literal, TypeVar
+from typing import Annotated, Literal, TypeVar
 
 from torch import Tensor
 
@@ -9,7 +9,7 @@ from torchkme._autograd import differentiating
 from torchkme._inputs import ArrayLike
 from torchkme.embedding import Embedding
 from torchkme.kernels import Kernel
-from torchkme.kernels._arguments import check_resolved, frozen, resolved, solvable
+from torchkme.kernels._arguments import check_resolved, resolved, solvable
 from torchkme.nn._fitted import FittedModule, State, as_scalar, check_ridge
 from torchkme.nn.operators import _leave_one_out
 from torchkme.nn.operators._landmarks import LandmarkRegression, fit_chunks
@@ -53,7 +53,7 @@ class RidgeLayer(FittedModule[_State]):
 
 
 class RidgeState(FunctionState):
-    ridge: Tensor
+    ridge: Annotated[Tensor, ""]
 
 
 class KernelRidge(RidgeLayer[RidgeState]):
@@ -108,7 +108,7 @@ class KernelRidge(RidgeLayer[RidgeState]):
             )
         with self._fitting():
             ridge = as_scalar(self.ridge)
-            self.fitted = frozen(RidgeState.of(*fit_chunks(kernel, chunks, ridge, self.center, solver), ridge=ridge))
+            self._store(RidgeState.of(*fit_chunks(kernel, chunks, ridge, self.center, solver), ridge=ridge))
         return self
 
     def forward(self, x_new: ArrayLike, context: tuple[ArrayLike, ArrayLike] | None = None) -> Tensor:

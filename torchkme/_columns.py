@@ -1,0 +1,38 @@
+"""The names of a data frame's columns, by which samples are matched."""
+
+from typing import TypeAlias
+
+from torch import Tensor
+
+Columns: TypeAlias = tuple[str, ...] | None
+
+
+def columns_of(sample: Tensor) -> Columns:
+    """None unless the tensor came straight from a frame."""
+    return getattr(sample, "column_names", None)
+
+
+def named(fresh: Tensor, columns: Columns) -> Tensor:
+    if columns is not None:
+        fresh.column_names = columns  # type: ignore[attr-defined]
+    return fresh
+
+
+def in_order(sample: Tensor, columns: Columns, name: str, other: str = "the data given before") -> Tensor:
+    """The sample with its columns in that order. Without a shared name, they go by position."""
+    if columns is None or (places := places_of(columns_of(sample), columns, name, other)) is None:
+        return sample
+    return named(sample[:, places], columns)
+
+
+def places_of(own: Columns, wanted: Columns, name: str, other: str) -> list[int] | None:
+    """Where each wanted column is among one's own; None to leave them as they are."""
+    if own is None or wanted is None or own == wanted or not set(own) & set(wanted):
+        return None
+    if set(own) != set(wanted):
+        raise ValueError(
+            f"{name} shares only some columns with {other}: it lacks {sorted(set(wanted) - set(own))} and adds "
+            f"{sorted(set(own) - set(wanted))}. Select the same columns, or pass arrays to match them by position."
+        )
+    place = {column: index for index, column in enumerate(own)}
+    return [place[column] for column in wanted]
