@@ -119,19 +119,17 @@ def test_a_damaged_state_is_refused_and_changes_nothing(name):
 
 @pytest.mark.parametrize("path", sorted(SAVED.glob("1/*.pt")), ids=lambda path: path.stem)
 def test_a_damaged_state_of_format_1_is_refused_where_that_can_show(path):
-    # Format 1 lists neither keys nor shapes, so a lone kernel's median may be any length, and these axes too.
-    free = {"kernel": "right.base_bandwidth", "nystrom_features": "whitening", "drift_detector": "reference"}
     whole = torch.load(path, weights_only=True)["state_dict"]
     for state in damaged(whole):
-        (changed,) = [key for key in whole if state.get(key) is not whole[key]]
-        is_free = changed in state and changed.endswith((free.get(path.stem, "?"), "frequencies"))
-        is_optional = changed not in state and (not state or (path.stem == "kernel" and "bandwidth" in changed))
-        if not (
-            is_free
-            or is_optional
-            or changed.endswith("log_stretch")
-            or (changed.endswith("base_bandwidth") and changed in state)
-        ):
+        (key,) = [key for key in whole if state.get(key) is not whole[key]]
+        # Format 1 lists no keys or shapes. So these could have been saved as they are: a kernel with no median yet,
+        # a bandwidth for each feature, points of fewer columns, and a detector's shorter reference.
+        if key not in state:
+            is_plausible = not state or (path.stem == "kernel" and "bandwidth" in key)
+        else:
+            has_fewer_columns = state[key].ndim == whole[key].ndim == 2 and len(state[key]) == len(whole[key])
+            is_plausible = key.endswith(("base_bandwidth", "log_stretch")) or has_fewer_columns or key == "reference"
+        if not is_plausible:
             assert_refused(path.stem, state)
 
 

@@ -79,7 +79,8 @@ def frozen(module: _Module) -> _Module:
     """A copy that later training leaves as it is. Its parameters become buffers, so no optimiser is given them."""
 
     def constant(tensor: Tensor) -> Tensor:
-        return tensor.detach().clone(memory_format=torch.contiguous_format)
+        whole = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor  # FSDP shards parameters
+        return whole.detach().clone(memory_format=torch.contiguous_format)
 
     result = copied(module, constant, constant)
     for part in result.modules():

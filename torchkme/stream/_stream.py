@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from torchkme._inputs import check_fits, check_positive
 from torchkme._out_of_core.sketches import Sketch
-from torchkme._state import LocalState, check_shapes, off_meta
+from torchkme._state import DamagedState, LocalState, check_shapes, off_meta
 from torchkme.gram import Group
 
 _Self = TypeVar("_Self", bound="Stream")
@@ -86,6 +86,8 @@ class Stream(LocalState):
     def _check(self) -> None:
         axes = " ".join(map(str, self._totals_shape()))
         check_shapes({"totals": (self.state["totals"], axes), "half_life": (self.state["half_life"], "")})
+        if self.state["totals"].any() and not all(self._sketch(name).dimension for name in self.sketches):
+            raise DamagedState("Missing key(s): the frequencies of its sums.")
 
     def _totals_shape(self) -> tuple[int, ...]:
         raise NotImplementedError
