@@ -7,7 +7,7 @@ import torchkme
 
 ROOT = Path(torchkme.__file__).parent
 BOTTOM_UP = [
-    *("_autograd", "_inputs", "_numerics", "_backends", "solvers", "gram", "kernels", "features"),
+    *("_autograd", "_inputs", "_numerics", "_progress", "_backends", "solvers", "gram", "kernels", "features"),
     *("_out_of_core", "statistics", "embedding", "significance", "stream", "nn", "plot", "__init__", "__main__"),
 ]
 

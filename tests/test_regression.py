@@ -7,9 +7,10 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 from tests import oracle
+from torchkme.features import leave_one_out
 from torchkme.kernels import Gaussian, Laplace, Linear
 from torchkme.nn import GaussianProcess, KernelMachine, KernelRidge
-from torchkme.nn.operators import _landmarks, _leave_one_out
+from torchkme.nn.operators import _landmarks
 from torchkme.solvers import Cholesky, ConjugateGradient, ConvergenceError, Nystrom
 
 each_centring = pytest.mark.parametrize("center", [True, False])
@@ -61,7 +62,7 @@ def test_leave_one_out_equals_refits(center, kernel, twin):
     expected = [
         (torch.stack([left_out(row, shift) for row in range(25)]) - y).square().sum(1).mean() for shift in shifts
     ]
-    assert_close(_leave_one_out.errors(kernel(x), y, shifts, center, 1e-12), torch.stack(expected))
+    assert_close(leave_one_out.errors(kernel(x), y, shifts, center, 1e-12), torch.stack(expected))
 
 
 def test_leave_one_out_tunes_a_bandwidth_only_if_it_is_a_median():

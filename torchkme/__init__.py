@@ -30,7 +30,15 @@ from torchkme.embedding import (
     spectral_mmd2,
 )
 from torchkme.gram import LazyGram
-from torchkme.significance import Bounds, PermutationResult, independence_test, mmd2_bounds, two_sample_test
+from torchkme.significance import (
+    Bounds,
+    PermutationResult,
+    conditional_independence_test,
+    goodness_of_fit_test,
+    independence_test,
+    mmd2_bounds,
+    two_sample_test,
+)
 from torchkme.statistics import cka, dhsic, hsic, ksd2, mmd, mmd2, mmd_power
 
 __all__ = [
@@ -49,9 +57,11 @@ __all__ = [
     "SelectionKL",
     "characteristic_function",
     "cka",
+    "conditional_independence_test",
     "dhsic",
     "distribution_pca",
     "features",
+    "goodness_of_fit_test",
     "hsic",
     "independence_test",
     "joint",

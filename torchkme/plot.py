@@ -59,9 +59,9 @@ def witness(first: Embedding, second: Embedding, ax: Axes | None = None) -> Axes
 
 
 def null_distribution(result: PermutationResult, ax: Axes | None = None) -> Axes:
-    """A permutation test's null draws, and where its statistic falls among them."""
+    """A test's null draws, and where its statistic falls among them."""
     ax = ax or plt.gca()
-    ax.hist(_array(result.null), bins=30, color="0.6", label="permutations")
+    ax.hist(_array(result.null), bins=30, color="0.6", label=result.method)
     ax.axvline(result.statistic, color="C3", label=f"observed, p = {result.pvalue:.3g}")
     ax.set(xlabel=result.name, ylabel="draws")
     ax.locator_params("x", nbins=5)
@@ -91,7 +91,7 @@ def drift_trace(reports: DriftReport | Sequence[DriftReport], ax: Axes | None = 
     ax.plot(rows, statistics, linewidth=0.8)
     ax.axhline(reports[-1].threshold, color="k", linestyle="--", linewidth=0.8, label="threshold")
     ax.plot(rows[alarmed], statistics[alarmed], "v", color="C3", label="alarms")
-    ax.set(xlabel="row", ylabel="MMD^2 of the window")
+    ax.set(xlabel="row", ylabel=f"{reports[-1].name} of the window")
     ax.legend(loc="upper left")
     return ax
 

@@ -1,16 +1,28 @@
 """The HSIC permutation test."""
 
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
 import torch
+from torch import Tensor
 
 from torchkme._inputs import ArrayLike, as_paired, check_count, check_finite, numpy_generator, working_dtype
 from torchkme._out_of_core.medians import resolved_in_parts
 from torchkme._out_of_core.rows import Rows, check_alike, spans
+from torchkme._progress import Advance, progress_bar
 from torchkme.kernels import Kernel
 from torchkme.kernels._arguments import kernel_or_default, resolved
 from torchkme.significance._alignment import cheapest_alignment
-from torchkme.significance._result import PermutationResult, bandwidth_of, epsilon, ranked
-from torchkme.significance._shuffles import SCRATCH_ELEMENTS, random_orders
+from torchkme.significance._candidates import Candidates, ladder_for, warn_if_blind
+from torchkme.significance._result import Null, PermutationResult, bandwidth_of, epsilon, fused
+from torchkme.significance._serial import check_block, dependence_of, joint_dependence
+from torchkme.significance._shifts import CentredGrams, shifted_hsic_draws
+from torchkme.significance._shuffles import SCRATCH_ELEMENTS, block_orders, some_shifts
 from torchkme.significance._sketched import sketched_hsic_draws
+
+_RUNGS, _SKETCHED_RUNGS = 4, 3  # for each variable; every pair of them is a statistic
+_MOST_EXACT_ROWS, _FEATURES = 6000, 256  # on more rows an adaptive test is sketched
 
 
 @torch.no_grad()
@@ -23,51 +35,110 @@ def independence_test(
     generator: torch.Generator | None = None,
     *,
     features: int | None = None,
+    block: int | None = None,
+    progress: bool | None = None,
 ) -> PermutationResult:
     """Tests whether paired samples are independent, by the biased :func:`hsic` under permutations of the pairing.
 
-    The level is exact at every sample size, provided that the rows are independent. Two unrelated time series
-    get p-values that are far too small.
+    If either variable has independent rows, the level is exact at every sample size. Two series are noticed, and
+    one is shifted in a ring against the other; dependence that is too long for that raises a ``ValueError``.
 
     Args:
         x: A sample of shape (n, d), or (n,) for scalars.
         y: A sample of shape (n, e), whose row i was observed with row i of x.
-        kernel_x: By default a Gaussian whose bandwidth is the median distance in x.
+        kernel_x: By default the test adapts to the columns' units and to the length scale, over a ladder of Gaussian
+            bandwidths, and above 6,000 rows takes ``features=256``. A kernel is used as given.
         kernel_y: The same for y. Use ``Delta()`` for labels.
-        permutations: The number of null draws. The p-value is at least ``1 / (permutations + 1)``.
+        permutations: The number of null draws. A series has fewer if it has fewer shifts.
         generator: The source of the permutations; by default torch's global one.
         features: Sketches each kernel by so many features, such as 256, which makes time linear, and reads a
             ``numpy.memmap`` in parts. The level stays exact.
+        block: So many consecutive rows move together. None chooses, and 1 declares the rows independent.
+        progress: Whether to show a bar. By default one appears after a few seconds, on a terminal or in a notebook.
 
     Example:
         >>> x = torch.randn(300)
         >>> independence_test(x, x.square() + torch.randn(300)).pvalue
         0.001
     """
-    kernels = [kernel_or_default(kernel_x, "kernel_x"), kernel_or_default(kernel_y, "kernel_y")]
+    if features is None:
+        x, y = as_paired(x, y)
+        check_finite(x=x, y=y)
+    samples = Rows(x, "x"), Rows(y, "y")
+    check_alike(*samples, axis=0)
     draws, random = 1 + check_count(permutations, "permutations"), numpy_generator(generator)
-    if features is not None:
-        samples = Rows(x, "x"), Rows(y, "y")
-        check_alike(*samples, axis=0)
-        kernels = [
-            resolved_in_parts(kernel, [rows], rows.device) for kernel, rows in zip(kernels, samples, strict=True)
-        ]
-        values = sketched_hsic_draws(kernels, samples, features, draws, random)
-        return ranked("Sketched HSIC", values, 0.0, tuple(map(bandwidth_of, kernels)))
-    x, y = as_paired(x, y)
-    check_finite(x=x, y=y)
-    n, kernels = len(x), [resolved(kernels[0], x), resolved(kernels[1], y)]
-    values = torch.zeros(draws, dtype=torch.float64)
-    if (x != x[0]).any() and (y != y[0]).any():  # or rounding would be all there is to rank
-        with torch.autocast(x.device.type, enabled=False):
-            (K, x_unit), (L, y_unit) = kernels[0](x).in_own_units(), kernels[1](y).in_own_units()
-            alignment, scale = cheapest_alignment(K, L), float(x_unit) * float(y_unit) / n**2
-            for batch in spans(draws, max(1, SCRATCH_ELEMENTS // alignment.elements)):
-                orders = random_orders(batch.stop - batch.start, n, random, x.device)
-                if batch.start == 0:
-                    orders[0] = torch.arange(n)
-                values[batch] = alignment.compute(orders).cpu().double() * scale
+    n, is_adaptive = len(samples[0]), kernel_x is None or kernel_y is None
+    null = _null_for(samples, check_block(block, n, 2))
+    block = null.block if null.method == "permutations" else None
+    candidates: list[Candidates] = []
+    for kernel, sample in zip((kernel_x, kernel_y), samples, strict=True):
+        if kernel is not None:
+            name = f"kernel_{sample.name}"
+            kernel = kernel_or_default(kernel, name)
+            kernel = (
+                resolved(kernel, sample[:]) if features is None else resolved_in_parts(kernel, [sample], sample.device)
+            )
+            warn_if_blind(kernel, [sample], name)
+        candidates.append(Candidates([] if kernel is None else [kernel]))
+    has_features = all(kernel.is_positive_definite for own in candidates for kernel in own.kernels)
+    if features is None and is_adaptive and has_features and n > _MOST_EXACT_ROWS:
+        features = _FEATURES
+    rungs = _RUNGS if features is None else _SKETCHED_RUNGS
+    left, right = [own or ladder_for([rows], random, rungs, 1) for own, rows in zip(candidates, samples, strict=True)]
+    with progress_bar("Independence test", progress) as bar, torch.autocast(samples[0].device.type, enabled=False):
+        if features is not None:
+            kernels = left.kernels, right.kernels
+            values = sketched_hsic_draws(kernels, samples, features, block, draws, random, bar.update)
+            null = null if block == 1 else null._replace(method="circular shifts")
+        elif any((sample[:] == sample.head).all() for sample in samples):  # rounding would be all there is to rank
+            values = torch.zeros(1, draws, dtype=torch.float64)
+        elif is_adaptive:
+            whole = slice(n - n % (block or 1))
+            grams = CentredGrams(left, samples[0][whole]), CentredGrams(right, samples[1][whole])
+            values = shifted_hsic_draws(*grams, block, draws, random, bar.update)
+        else:
+            values = _exact_draws([*left.kernels, *right.kernels], samples, block, draws, random, bar.update)
+    rounding = epsilon(working_dtype(*[sample.head for sample in samples])) * values.abs().amax(1)
+
+    def bandwidths(best: int) -> tuple[Any, Any]:
+        return bandwidth_of(left.kernels[best // len(right)]), bandwidth_of(right.kernels[best % len(right)])
+
+    return fused("HSIC" if features is None else "Sketched HSIC", values, rounding, bandwidths, null)
+
+
+def _null_for(samples: Sequence[Rows], block: int | None) -> Null:
+    if block is not None:
+        return Null("permutations", block)
+    dependence = joint_dependence(*map(dependence_of, samples))
+    if not dependence.is_serial:
+        return Null("permutations", 1)
+    dependence.check_fades(len(samples[0]), "x and y")
+    return Null("circular shifts", dependence.span)
+
+
+def _exact_draws(
+    kernels: Sequence[Kernel],
+    samples: Sequence[Rows],
+    block: int | None,
+    draws: int,
+    random: np.random.Generator,
+    advance: Advance,
+) -> Tensor:
+    """(1, draws): the HSIC as observed, then with the blocks in random orders, or for None under circular shifts."""
+    n, device = len(samples[0]), samples[0].device
+    (K, x_unit), (L, y_unit) = [kernel(rows[:]).in_own_units() for kernel, rows in zip(kernels, samples, strict=True)]
+    alignment, scale = cheapest_alignment(K, L), float(x_unit) * float(y_unit) / n**2
+    shifts = some_shifts(n, draws, random).to(device) if block is None else torch.empty(draws)
+    values, rows = torch.zeros(len(shifts), dtype=torch.float64), torch.arange(n, device=device)
+    for batch in spans(len(values), max(1, SCRATCH_ELEMENTS // alignment.elements)):
+        if block is None:
+            orders = (rows + shifts[batch, None]) % n
+        else:
+            orders = block_orders(batch.stop - batch.start, n, block, random, device)
+        if batch.start == 0:
+            orders[0] = rows
+        values[batch] = alignment.compute(orders).cpu().double() * scale
+        advance(len(orders) / len(values))
     if all(kernel.is_conditionally_positive for kernel in kernels):
         values.clamp_min_(0)
-    rounding = epsilon(working_dtype(x, y)) * abs(values[0].item())
-    return ranked("HSIC", values, rounding, tuple(map(bandwidth_of, kernels)))
+    return values[None]

@@ -1,7 +1,9 @@
-"""The outcome of a permutation test."""
+"""The outcome of a test, from its statistic and null draws."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,19 +11,30 @@ from torch import Tensor
 from torchkme.kernels import Kernel, RadialKernel
 
 _TIE = 1e-4  # draws this close to the statistic, in standard deviations of the draws, count as equal to it
+WORST_ROUNDING = 0.01  # in standard deviations of the null
+
+
+class Null(NamedTuple):
+    """How the null was drawn."""
+
+    method: str
+    block: int
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class PermutationResult:
-    """The outcome of :func:`two_sample_test` or :func:`independence_test`. It assumes independent rows.
+    """The outcome of a test.
 
     Attributes:
         name: What the statistic is, as a label.
         statistic: Its value on the data as given.
-        pvalue: ``(1 + draws at or above the statistic) / (1 + permutations)``. Ties count, and it is never 0.
-        null: The statistic after each permutation, as a float64 CPU tensor.
-        bandwidth: A number, a list with one per feature, or None for a kernel that has no single one. An adaptive
-            test gives the one that showed most; an independence test gives a pair, for x and y.
+        pvalue: ``(1 + draws at or above the statistic) / (1 + draws)``. Ties count, and it is never 0.
+        null: The statistic in each null draw, as a float64 CPU tensor.
+        bandwidth: A number, a list with one per column, or None for a kernel that has no single one. An adaptive
+            test gives the one with the strongest evidence; a test of independence gives a pair, for x and y.
+        block: 1 if the rows were taken as independent. Otherwise the number of consecutive rows that the null kept
+            together, or for circular shifts the span of the dependence.
+        method: What made the null draws: "permutations", "circular shifts" or "sign flips".
     """
 
     name: str
@@ -29,22 +42,37 @@ class PermutationResult:
     pvalue: float
     null: Tensor
     bandwidth: Any
+    block: int = 1
+    method: str = "permutations"
 
     def __repr__(self) -> str:
+        rows = "independent rows" if self.block == 1 else f"dependent rows, block {self.block}"
         return (
-            f"{self.name} = {self.statistic:.4g}, p = {self.pvalue:.3g} ({len(self.null)} permutations, "
-            f"bandwidth {_brief(self.bandwidth)}; assumes independent rows)"
+            f"{self.name} = {self.statistic:.4g}, p = {self.pvalue:.3g} ({len(self.null)} {self.method}, "
+            f"bandwidth {_brief(self.bandwidth)}; {rows})"
         )
 
 
-def ranked(name: str, values: Tensor, rounding: float, bandwidth: Any) -> PermutationResult:
-    """The result for the observed value followed by its null draws, which are known to within ``rounding``."""
-    values = values.cpu().double()
+def fused(
+    name: str, values: Tensor, rounding: Tensor, bandwidth: Callable[[int], Any], null: Null
+) -> PermutationResult:
+    """The result for (kernels, 1 + draws) values, the observed first, each kernel's known to within its rounding.
+
+    Several kernels make one statistic: the soft maximum of their standardised values.
+    """
+    values, rounding, best = values.cpu().double(), rounding.cpu().double(), 0
     if not values.isfinite().all():
         raise ValueError(f"{name} overflowed on these points. Rescale them, or use float64.")
-    statistic = values[0].item()
-    as_large = values >= statistic - rounding - _TIE * values.std().item()
-    return PermutationResult(name, statistic, int(as_large.sum()) / len(values), values[1:], bandwidth)
+    if len(values) > 1:
+        # The observed value is standardised along with the draws, so that they stay exchangeable.
+        spread = values.std(1).maximum(rounding / WORST_ROUNDING).clamp_min(torch.finfo(values.dtype).tiny)
+        scores = (values - values.mean(1, keepdim=True)) / spread[:, None]
+        name, best = f"Fused {name.removesuffix('^2')} score", int(scores[:, 0].argmax())
+        values, rounding = scores.logsumexp(0, keepdim=True) - math.log(len(scores)), rounding / spread
+    statistic = values[0, 0].item()
+    as_large = values >= statistic - rounding.max().item() - _TIE * values.std().item()
+    pvalue = int(as_large.sum()) / values.numel()
+    return PermutationResult(name, statistic, pvalue, values[0, 1:], bandwidth(best), null.block, null.method)
 
 
 def bandwidth_of(kernel: Kernel) -> Any:

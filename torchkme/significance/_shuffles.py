@@ -18,6 +18,20 @@ def random_orders(count: int, n: int, random: np.random.Generator, device: torch
     return torch.randint(2**62, (count, n), generator=generator, device=device).argsort(1)
 
 
+def block_orders(count: int, n: int, block: int, random: np.random.Generator, device: torch.device) -> Tensor:
+    """(count, n): random orders of the blocks of consecutive rows. Rows that fill no block stay last."""
+    orders = random_orders(count, n // block, random, device)
+    if block == 1:
+        return orders
+    rows = (orders[:, :, None] * block + torch.arange(block, device=device)).flatten(1)
+    return torch.cat([rows, torch.arange(rows.shape[1], n, device=device).expand(count, -1)], 1)
+
+
+def some_shifts(count: int, draws: int, random: np.random.Generator) -> Tensor:
+    """0, and then other shifts below ``count`` in a random order: ``draws`` in all, if there are so many."""
+    return torch.from_numpy(np.append(0, 1 + random.choice(count - 1, min(draws, count) - 1, replace=False)))
+
+
 def random_splits(count: int, n: int, size: int, random: np.random.Generator, device: torch.device) -> Tensor:
     """(count, n) booleans: each row marks a uniformly random subset of ``size`` positions."""
     if device.type != "cpu":

@@ -1,19 +1,33 @@
 """Online detection of a change in distribution."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from torchkme._inputs import ArrayLike, as_comparable, as_sample, check_count, check_finite, check_positive
+from torchkme._inputs import ArrayLike, as_comparable, as_sample, check_count, check_finite, check_positive, to_widest
 from torchkme._out_of_core.rows import Rows
 from torchkme._out_of_core.state import Stateful
+from torchkme._progress import progress_bar
 from torchkme.kernels import Kernel
 from torchkme.kernels._arguments import frozen, kernel_or_default
-from torchkme.stream._windows import alarm_rows, calibrated_threshold, window_pair_sums, window_sums
+from torchkme.significance import (
+    Candidates,
+    Ladder,
+    bandwidth_of,
+    check_block,
+    dependence_of,
+    ladder_for,
+    warn_if_blind,
+)
+from torchkme.stream._calibration import calibrated
+from torchkme.stream._windows import alarm_rows, window_pair_sums, window_sums
 
 _FEWEST_WINDOWS = 10  # in the reference; with fewer, its own noise sets the false-alarm rate
+_RUNGS = 5  # every new row meets the reference at each
 
 
 @dataclass(frozen=True)
@@ -22,16 +36,23 @@ class DriftReport:
 
     Attributes:
         start: The number of the update's first row.
-        statistics: For each row, the unbiased MMD^2 between the reference and the window that ends there. NaN
-            until the first window is full.
+        statistics: For each row, the unbiased MMD^2 between the reference and the window that ends there. With
+            no kernel given, the largest of them over the bandwidths, each in its standard deviations without drift.
+            NaN until the first window is full.
         threshold: The detector's threshold.
         alarms: The numbers of the rows that raised an alarm.
+        bandwidths: For each alarm, the bandwidth that raised it: a number, a list with one per column, or None.
+        block: The detector's :attr:`~DriftDetector.block`.
+        name: What the statistics are, as a label.
     """
 
     start: int
     statistics: Tensor
     threshold: float
     alarms: list[int]
+    bandwidths: list[Any] = field(default_factory=list)
+    block: int = 1
+    name: str = "MMD^2"
 
     @property
     def drifted(self) -> bool:
@@ -42,18 +63,22 @@ class DriftDetector(Stateful):
     """Raises an alarm when the latest rows differ from a reference sample by more than chance.
 
     Each new row ends a window, whose exact MMD to the reference is compared with a threshold. After an alarm the
-    next needs a window of new rows. The threshold is calibrated on shuffles of the reference, so rows must be
-    independent; that takes time in proportion to ``mean_time * window``. A row then costs one kernel value per
-    reference row.
+    next needs a window of new rows. For independent rows the threshold is calibrated on shuffles of the reference,
+    which takes time in proportion to ``mean_time * window``. A series is noticed, and calibrated in its own order.
+    A row then costs one kernel value per reference row and bandwidth.
 
     Args:
         reference: Rows from before any drift, of shape (n, d) or (n,). The false-alarm rate is only as accurate
             as they are representative: give 100 windows' worth if you can.
-        kernel: By default a Gaussian whose bandwidth is the median distance in the reference. It is copied.
+        kernel: By default the detector adapts to the columns' units and to the length scale, by watching a ladder
+            of Gaussian bandwidths. A kernel is copied, and used as given.
         window: The rows in a window. A longer one sees smaller changes, and sees large ones later.
         mean_time: The mean number of rows between false alarms.
         seed: Chooses the shuffles.
-        progress: Shows a progress bar while calibrating.
+        block: The rows that the stream's dependence spans. None chooses, 1 declares the rows independent, and any
+            other number keeps the reference in order.
+        progress: Whether to show a bar while calibrating. By default one appears after a few seconds, on a
+            terminal or in a notebook.
 
     Example:
         >>> detector = DriftDetector(torch.randn(5000, 3), window=50, mean_time=2000)
@@ -70,7 +95,8 @@ class DriftDetector(Stateful):
         window: int = 50,
         mean_time: float = 10_000,
         seed: int = 0,
-        progress: bool = False,
+        block: int | None = None,
+        progress: bool | None = None,
     ) -> None:
         window, reference = check_count(window, "window", 2), as_sample(reference, "reference").detach().clone()
         n = len(reference)
@@ -82,21 +108,45 @@ class DriftDetector(Stateful):
         if check_positive(mean_time, "mean_time") < 2 * window:
             raise ValueError(f"mean_time must be at least two windows, {2 * window} rows, got {mean_time}.")
         check_finite(reference=reference)
+        sample, random, is_adaptive = Rows(reference, "reference"), np.random.default_rng(seed), kernel is None
+        if (block := check_block(block, n, 2)) is None:
+            dependence = dependence_of(sample)
+            dependence.check_fades(n, "reference")
+            block = dependence.span
         kernel = frozen(kernel_or_default(kernel).resolve(reference))
-        gram = kernel(reference).centrable()
-        row_sums = gram.off_diagonal().sum(1).double()
-        baseline = row_sums.sum() / (n * (n - 1))
-        threshold = calibrated_threshold(kernel, reference, row_sums, window, mean_time, seed, progress)
-        rounding = 4 * torch.finfo(gram.dtype).eps * baseline.abs()  # so that ties with the threshold stay below it
+        origin, units, scales = [to_widest(reference.new_empty(shape)) for shape in ((0,), (0, 0), (0, 0))]
+        if is_adaptive:
+            ladder = ladder_for([sample], random, _RUNGS, widest=1)
+            origin, units, scales = ladder.origin, ladder.units, ladder.scales
+        else:
+            warn_if_blind(kernel, [sample])
+        candidates = ladder if is_adaptive else Candidates([kernel])
+        with progress_bar("Calibrating", progress) as bar, torch.autocast(reference.device.type, enabled=False):
+            grams = [candidate(reference).centrable() for candidate in candidates.kernels]
+            row_sums = torch.stack([gram.off_diagonal().sum(1).double() for gram in grams])
+            shuffles = random if block == 1 else None
+            found = calibrated(candidates, reference, row_sums, window, mean_time, shuffles, bar.update)
+        baseline = row_sums.sum(1) / (n * (n - 1))
+        rounding = 4 * torch.finfo(grams[0].dtype).eps * baseline.abs().max()  # so that ties stay below the threshold
         super().__init__(
             reference=reference,
-            baseline=baseline,
-            threshold=threshold + rounding,
+            baseline=baseline - found.centres,
+            threshold=found.threshold + rounding,
             recent=reference[:window],  # placeholders until a window has been seen
-            recent_means=row_sums.new_zeros(window),
+            recent_means=row_sums.new_zeros(len(candidates), window),
             clock=torch.tensor([0, window - 1], device=reference.device),  # rows seen; first row that may alarm
+            spreads=found.spreads,
+            block=torch.tensor(block, device=reference.device),
+            origin=origin,
+            units=units,  # with no rows, the kernel is used as it is
+            scales=scales,
         )
         self.kernel = kernel
+
+    @property
+    def block(self) -> int:
+        """1 if the rows were taken as independent, else the number of rows that their dependence spans."""
+        return int(self.state["block"])
 
     @property
     def window(self) -> int:
@@ -112,21 +162,23 @@ class DriftDetector(Stateful):
         rows = Rows(x, "x", 0)
         self._follow(rows.device)
         recent, means = self.state["recent"], self.state["recent_means"]
-        parts = [means[:0]]
-        for chunk in rows.chunks(self.device):
+        candidates, parts = self._candidates(), [means[:, :0]]
+        for chunk in rows.chunks(self.device, max(1, rows.chunk_rows(self.device) // len(candidates))):
             check_finite(x=chunk)
             chunk, reference = as_comparable(chunk, self.state["reference"], ("x", "the reference"))
-            new_means = self.kernel(chunk, reference).centrable().mean(1)
-            recent, means = torch.cat([recent, chunk]), torch.cat([means, new_means])
-            parts.append(self._statistics(recent, means))
-            recent, means = recent[len(chunk) :].clone(), means[len(chunk) :].clone()
-        statistics, threshold = torch.cat(parts), self.threshold
+            with torch.autocast(self.device.type, enabled=False):
+                recent, means = torch.cat([recent, chunk]), torch.cat([means, candidates.means(chunk, reference)], 1)
+                parts.append(self._scores(candidates, recent, means))
+            recent, means = recent[len(chunk) :].clone(), means[:, len(chunk) :].clone()
+        (statistics, strongest), threshold = torch.cat(parts, 1).max(0), self.threshold
         start, armed = self.state["clock"].tolist()
         statistics[: max(0, self.window - 1 - start)] = math.nan
         alarms = alarm_rows(start + (statistics > threshold).cpu().numpy().nonzero()[0], self.window, armed)
+        bandwidths = [bandwidth_of(candidates.kernels[int(strongest[alarm - start])]) for alarm in alarms]
         clock = [start + len(rows), alarms[-1] + self.window if alarms else armed]
         self.state.update(recent=recent, recent_means=means, clock=self.state["clock"].new_tensor(clock))
-        return DriftReport(start, statistics, threshold, alarms)
+        name = "Largest MMD score" if isinstance(candidates, Ladder) else "MMD^2"
+        return DriftReport(start, statistics, threshold, alarms, bandwidths, self.block, name)
 
     def reset(self) -> None:
         """Forgets the rows seen. The reference and the threshold stay."""
@@ -137,14 +189,30 @@ class DriftDetector(Stateful):
         )
 
     def extra_repr(self) -> str:
-        return f"reference={tuple(self.state['reference'].shape)}, window={self.window}, threshold={self.threshold:.4g}"
+        shape = tuple(self.state["reference"].shape)
+        return f"reference={shape}, window={self.window}, block={self.block}, threshold={self.threshold:.4g}"
 
-    def _statistics(self, points: Tensor, means: Tensor) -> Tensor:
-        """For each row after the first window. ``means`` holds each row's mean kernel value with the reference."""
+    def _candidates(self) -> Candidates:
+        if len(self.state["units"]):
+            return Ladder(self.state["origin"], self.state["units"], self.state["scales"])
+        return Candidates([self.kernel])
+
+    def _scores(self, candidates: Candidates, points: Tensor, means: Tensor) -> Tensor:
+        """(kernels, rows after the first window). ``means`` holds each row's mean kernel values with the reference."""
         window, count = self.window, len(points) - self.window
         padding = -count % window
         points = torch.cat([points, points[:padding]]).unflatten(0, (-1, window))
-        means = torch.cat([means, means[:padding]]).view(-1, window)
-        inside = window_pair_sums(self.kernel, points[:-1], points[1:]) / (window * (window - 1))
-        across = window_sums(means[:-1], means[1:]) / window
-        return (inside - 2 * across + self.state["baseline"]).flatten()[:count]
+        means = torch.cat([means, means[:, :padding]], 1).unflatten(1, (-1, window))
+        inside = window_pair_sums(candidates, points[:-1], points[1:]) / (window * (window - 1))
+        across = window_sums(means[:, :-1], means[:, 1:]) / window
+        statistics = (inside - 2 * across).flatten(1)[:, :count] + self.state["baseline"][:, None]
+        return statistics / self.state["spreads"][:, None]
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        baseline, means = state_dict.get(prefix + "baseline"), state_dict.get(prefix + "recent_means")
+        if baseline is not None and means is not None and baseline.ndim == 0:  # saved by 0.1, with one kernel
+            empty = baseline.new_empty
+            added = {"baseline": baseline[None], "recent_means": means[None], "spreads": baseline.new_ones(1)}
+            added |= {"block": torch.tensor(1), "origin": empty(0), "units": empty(0, 0), "scales": empty(0, 0)}
+            state_dict.update({prefix + name: tensor for name, tensor in added.items()})
+        super()._load_from_state_dict(state_dict, prefix, *args)

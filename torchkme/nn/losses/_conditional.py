@@ -6,16 +6,13 @@ import torch
 from torch import Tensor
 
 from torchkme._inputs import ArrayLike, as_comparable, as_paired, check_count, working_dtype
-from torchkme.features import pivoted_cholesky
+from torchkme.features.leave_one_out import target_features
 from torchkme.gram import Group, LazyGram, Total, fused, reducer_for
 from torchkme.kernels import Kernel
 from torchkme.kernels._arguments import resolved, solvable
 from torchkme.nn._fitted import FittedModule, State, check_ridge
 from torchkme.nn.operators import KernelRidge
 from torchkme.solvers import Nystrom, Solver
-
-# The share of k(y, y) that the features may leave out. Finer ones would mostly magnify rounding.
-_FEATURE_TOLERANCE = 1e-4
 
 
 @fused
@@ -100,8 +97,7 @@ class ConditionalIndependenceLoss(FittedModule[Residuals]):
 
     def _solve(self, y: Tensor, z: Tensor) -> Residuals:
         kernel_y, dtype = resolved(self.kernel_y, y), working_dtype(y, z)
-        gram = kernel_y(y)
-        features, pivots, _ = pivoted_cholesky(gram, self.rank, _FEATURE_TOLERANCE * float(gram.diagonal().mean()))
+        features, pivots, _ = target_features(kernel_y(y), self.rank)
         identity = torch.eye(len(pivots), dtype=features.dtype, device=y.device)
         whitening = torch.linalg.solve_triangular(features[pivots].T, identity, upper=True)
         regression = KernelRidge(self.kernel_z, ridge=self.ridge, solver=self.solver)

@@ -8,10 +8,10 @@ from torch import Tensor
 from torchkme._autograd import differentiating
 from torchkme._inputs import ArrayLike
 from torchkme.embedding import Embedding
+from torchkme.features import leave_one_out
 from torchkme.kernels import Kernel
 from torchkme.kernels._arguments import check_resolved, frozen, resolved, solvable
 from torchkme.nn._fitted import FittedModule, State, as_scalar, check_ridge
-from torchkme.nn.operators import _leave_one_out
 from torchkme.nn.operators._landmarks import LandmarkRegression, fit_chunks
 from torchkme.nn.operators._regression import ExactRegression, FunctionState
 from torchkme.solvers import Nystrom, Solver
@@ -32,7 +32,7 @@ class RidgeLayer(FittedModule[_State]):
     def _choose(self, kernel: Kernel, x: Tensor, y: Tensor, kernel_y: Kernel | None = None) -> tuple[Kernel, Tensor]:
         if not isinstance(self.ridge, str):
             return resolved(kernel, x), as_scalar(self.ridge)
-        kernel, ridge = _leave_one_out.choose(kernel, x, y, self.center, kernel_y)
+        kernel, ridge = leave_one_out.choose(kernel, x, y, self.center, kernel_y)
         return kernel, as_scalar(ridge)
 
     def _regression(

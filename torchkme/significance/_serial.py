@@ -1,0 +1,166 @@
+"""Tells a series from independent rows, and both from rows that are merely sorted.
+
+Each column gives two bounded features, of its level and of its spread. Where none is correlated with its value in
+the next row, the rows are independent. A correlation that dies out within a small part of the sample is that of a
+series. One that lasts may also come from sorting, by class or along a curve; but sorted rows are a trend plus
+independent noise, so a polynomial through a few neighbours leaves uncorrelated residuals, and in a series it does not.
+"""
+
+import math
+from statistics import NormalDist
+from typing import NamedTuple
+
+import numpy as np
+
+from torchkme._inputs import check_count, check_finite, to_widest
+from torchkme._out_of_core.rows import Rows
+from torchkme.significance._candidates import medians_and_deviations
+
+_MOST_ROWS, _MOST_COLUMNS = 2**14, 64  # that are read at once
+_FALSE_ALARMS = 0.004  # the chance that independent rows are taken for a series
+_SHORT = 50  # a correlation that fades within this fraction of the rows is no trend
+_RUN, _DEGREE = 16, 4  # of the local polynomials
+_ROUGH_SCORE, _ROUGH_EXCESS = 2.5, 0.1  # the residuals' excess correlation, in standard errors and as it is
+_NOISELESS = 1e-3  # the share of a run's variance that its polynomial leaves
+_MOST_CLASSES = 32
+BLOCK_TIMES = 8  # a block is so many correlation times, if the rows allow
+
+
+class Dependence(NamedTuple):
+    """How the rows of a sample depend on those before them."""
+
+    time: float = 1.0  # 1 + twice the sum of the autocorrelations; 1 unless the rows are a series
+    markov_time: float = 1.0  # the same, were they powers of the first; it is the less noisy of the two
+    is_ordered: bool = False  # a series, or sorted
+    is_rough: bool = False  # a series that no smooth curve plus independent noise explains
+
+    @property
+    def is_serial(self) -> bool:
+        return self.time > 1
+
+    @property
+    def span(self) -> int:
+        """The rows after which the correlation has all but gone; 1 for independent rows."""
+        return math.ceil(4 * self.time) if self.is_serial else 1
+
+    def check_fades(self, rows: float, name: str) -> None:
+        """Refuses a series with too few independent stretches in so many rows, such as a random walk."""
+        if self.time > rows / 3.5 or min(self.time, self.markov_time) > rows / 9:
+            raise self.too_long(name)
+
+    def too_long(self, name: str) -> ValueError:
+        return ValueError(
+            f"The rows of {name} stay correlated for about {self.time:.0f} rows, which is too long for a valid test "
+            "on so few. Give a longer series, or take differences to remove a trend. If the rows are independent "
+            "and only sorted, pass block=1."
+        )
+
+    def gap(self, block: int) -> int:
+        """The rows to leave out at the end of each block, so that it is nearly independent of the next."""
+        return min(round(0.7 * self.time), block // 2)
+
+
+def check_block(block: int | None, rows: int, fewest: int) -> int | None:
+    if block is not None and check_count(block, "block") > max(1, rows // fewest):
+        raise ValueError(f"block can be at most {max(1, rows // fewest)} for {rows} rows, got {block}. Shorten it.")
+    return None if block is None else int(block)
+
+
+def dependence_of(sample: Rows) -> Dependence:
+    """From the first rows, and from ever sparser ones while the correlation outlasts those."""
+    stride, found = 1, _examined(sample, 1)
+    while found.time > stride * _MOST_ROWS / _SHORT and stride * _MOST_ROWS < len(sample):
+        stride = min(16 * stride, math.ceil(len(sample) / _MOST_ROWS))
+        found = found._replace(time=max(found.time, stride * _examined(sample, stride).time))
+    return found
+
+
+def joint_dependence(x: Dependence, y: Dependence) -> Dependence:
+    """That which matters to a product of the two. One variable of independent rows makes permutations exact."""
+    if x.is_serial and y.is_serial:
+        return min(x, y)
+    series, other = max(x, y), min(x, y)
+    return series if series.is_rough and other.is_ordered else Dependence()
+
+
+def _examined(sample: Rows, stride: int) -> Dependence:
+    rows = sample[: stride * _MOST_ROWS : stride]
+    check_finite(**{sample.name: rows})
+    if len(rows) < _RUN:
+        return Dependence()
+    columns = np.ascontiguousarray(to_widest(rows[:, :: math.ceil(rows.shape[1] / _MOST_COLUMNS)]).T.cpu().numpy())
+    is_sorted = _is_sorted(columns)
+    unexplained = Dependence(is_ordered=bool((is_sorted & (np.ptp(columns, axis=1) > 0)).any()))
+    if is_sorted.all():
+        return unexplained
+    columns = columns[~is_sorted]
+    medians, deviations = medians_and_deviations(columns)
+    columns = ((columns - medians) / deviations).clip(-1e6, 1e6)
+    bells = 1 / (1 + columns**2 / 4)
+    features = np.concatenate([columns * np.sqrt(bells), bells])
+    features -= features.mean(1, keepdims=True)
+    features /= features.std(1, keepdims=True) + 1e-9
+    if not len(chosen := _most_correlated(features)):
+        return unexplained
+    correlations = _autocorrelations(features[chosen])
+    time, first = 1 + 2 * correlations.sum(), correlations[:1].sum()
+    is_rough, is_noiseless = _roughness(columns[np.unique(chosen % len(columns))])
+    if not is_rough and correlations.sum() >= first * max(3, len(rows) / _SHORT):
+        return Dependence(is_ordered=True)
+    return Dependence(float(time), float((1 + first) / (1 - first)), True, is_rough and not is_noiseless)
+
+
+def _is_sorted(columns: np.ndarray) -> np.ndarray:
+    """For each column: whether it nearly always moves one way, or holds a few labels that each come in one run."""
+    steps = np.diff(columns)
+    rises, falls = (steps > 0).sum(1), (steps < 0).sum(1)
+    is_sorted: np.ndarray = np.minimum(rises, falls) <= (rises + falls) / 40
+    for column in (rises + falls < min(_MOST_CLASSES, columns.shape[1] / 8)).nonzero()[0]:
+        is_sorted[column] |= len(np.unique(columns[column])) == rises[column] + falls[column] + 1
+    return is_sorted
+
+
+def _most_correlated(features: np.ndarray) -> np.ndarray:
+    """The standardised features that are most correlated between neighbours, if that is beyond chance."""
+    products = features[:, 1:] * features[:, :-1]
+    products = np.concatenate([products, products.mean(0, keepdims=True)])  # weak correlations add up in the last
+    # Dividing by the products' own norm keeps two rare values that meet by chance from counting.
+    scores = products.sum(1) / (np.linalg.norm(products, axis=1) + 1e-30)
+    is_clear = scores > NormalDist().inv_cdf(1 - _FALSE_ALARMS / len(products))
+    if not is_clear[:-1].any():
+        return np.arange(len(features) if is_clear[-1] else 0)
+    correlations = products[:-1].mean(1) * is_clear[:-1]
+    return (correlations >= 0.85 * correlations.max()).nonzero()[0]
+
+
+def _autocorrelations(features: np.ndarray) -> np.ndarray:
+    """Their mean over the features, from lag 1 up to its first zero."""
+    n = features.shape[1]
+    size = 1 << (2 * n).bit_length()
+    sums = np.fft.irfft((np.abs(np.fft.rfft(features, size)) ** 2).sum(0))[:n]
+    correlations: np.ndarray = sums[1 : int((sums <= 0).argmax())] / sums[0]
+    return correlations
+
+
+def _roughness(columns: np.ndarray) -> tuple[bool, bool]:
+    """Whether the residuals of local polynomials are correlated, and whether they are all but 0.
+
+    This is Durbin and Watson's ratio in each run, whose mean and variance under independent noise are known.
+    """
+    basis = np.linalg.qr(np.vander(np.linspace(-1, 1, _RUN), _DEGREE + 1, increasing=True), "complete")[0]
+    contrasts = basis[:, _DEGREE + 1 :]
+    neighbours = (contrasts[1:].T @ contrasts[:-1] + contrasts[:-1].T @ contrasts[1:]) / 2
+    spectrum = np.linalg.eigvalsh(neighbours)
+    runs = columns[:, : columns.shape[1] // _RUN * _RUN].reshape(len(columns), -1, _RUN)
+    runs = runs - runs[..., :1]
+    residuals, variances = runs @ contrasts, _RUN * runs.var(2)
+    norms = (residuals**2).sum(2)
+    if not (varies := norms > 1e-20 * variances).any():
+        return False, True
+    excess = varies * (((residuals @ neighbours) * residuals).sum(2) / np.where(varies, norms, 1) - spectrum.mean())
+    mean = excess.sum() / varies.sum()
+    # Columns may move together, so the spread over the runs counts where it is the larger.
+    independent = 2 * spectrum.var() / (len(spectrum) + 2) * varies.sum()
+    error = math.sqrt(max(independent, ((excess - mean * varies).sum(0) ** 2).sum())) / varies.sum()
+    is_noiseless = np.median(norms[varies] / variances[varies]) < _NOISELESS
+    return bool(mean > max(_ROUGH_SCORE * error, _ROUGH_EXCESS)), bool(is_noiseless)

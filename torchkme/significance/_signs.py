@@ -1,0 +1,51 @@
+"""The wild bootstrap: the null of a sum over pairs of rows, from random signs on the rows."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchkme._out_of_core.rows import spans
+from torchkme._progress import Advance
+from torchkme.gram import LazyGram
+from torchkme.significance._result import epsilon
+from torchkme.significance._serial import BLOCK_TIMES, Dependence
+from torchkme.significance._shuffles import SCRATCH_ELEMENTS
+
+_FEWEST_BLOCKS = 10  # which have 512 distinct patterns of signs
+_MOST_SIGNS = 256  # beyond so many, blocks share a sign at random; the null is as good, and cheaper
+
+
+def signed_block_and_gap(dependence: Dependence, n: int, name: str) -> tuple[int, int]:
+    """The consecutive rows that share a sign, and how many of them are a gap."""
+    if not dependence.is_serial:
+        return 1, 0
+    dependence.check_fades(n, name)
+    block = max(2, n // max(_FEWEST_BLOCKS, int(n / (BLOCK_TIMES * dependence.time))))
+    return block, dependence.gap(block)
+
+
+def signed_draws(
+    grams: Sequence[LazyGram], block: int, gap: int, draws: int, random: np.random.Generator, advance: Advance
+) -> tuple[Tensor, Tensor]:
+    """For each matrix, the mean of ``s_i s_j K_ij`` with all signs 1, then with random ones; and its rounding."""
+    n, device = grams[0].shape[0], grams[0].device
+    runs, position = np.divmod(np.arange(n), block)
+    count = min(math.ceil(n / block), _MOST_SIGNS)
+    owners = torch.from_numpy(random.permutation(math.ceil(n / block))[runs] % count).to(device)
+    kept = torch.from_numpy(position < block - gap).to(device)
+    signs = torch.from_numpy(random.choice([-1.0, 1.0], (count, draws))).to(device)
+    signs[:, 0] = 1
+    batches, values, rounding = spans(count, max(16, SCRATCH_ELEMENTS // n)), [], []
+    for gram in grams:
+        diagonal = gram.diagonal() * kept
+        half = torch.zeros(count, count, dtype=torch.float64, device=device)
+        for batch in batches:
+            members = (owners[:, None] == torch.arange(batch.start, batch.stop, device=device)) & kept[:, None]
+            half[:, batch].index_add_(0, owners[kept], (gram.triu() @ members.to(gram.dtype))[kept].double())
+            advance(1 / (len(batches) * len(grams)))
+        values.append(2 * ((half @ signs) * signs).sum(0) + diagonal.sum(dtype=torch.float64))
+        rounding.append(epsilon(gram.dtype) * half.norm())
+    return torch.stack(values) / kept.sum() ** 2, torch.stack(rounding) / kept.sum() ** 2
