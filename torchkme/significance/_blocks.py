@@ -41,14 +41,17 @@ def block_and_gap(samples: Sequence[Rows]) -> tuple[int, int]:
     series = {sample: found for sample in samples if (found := dependence_of(sample)).is_serial}
     if not series:
         return 1, 0
-    times = np.average([found[:2] for found in series.values()], 0, [len(sample) for sample in series])
-    dependence, names = Dependence(*times.tolist()), " and ".join(sample.name for sample in series)
+    for sample, found in series.items():
+        found.check_fades(2 * max(map(len, samples)), sample.name)  # the two together get the stricter check
+    weights, names = [len(sample) for sample in series], " and ".join(sample.name for sample in series)
+    time, rate = np.average([(found.time, 1 / found.markov_time) for found in series.values()], 0, weights)
+    dependence = Dependence(float(time), float(1 / rate))
     shorter, longer = sorted(map(len, samples))
-    dependence.check_fades(max(map(len, series)), names)
+    dependence.check_fades(max(*weights, 0.6 * sum(weights)), names)
     for count in range(max(1, int(shorter / (BLOCK_TIMES * dependence.time))), shorter + 1):
         block = shorter // count
         splits = math.comb(count + longer // block, min(count, 20))
-        can_shorten = shorter // (count + 1) >= 1.5 * dependence.time
+        can_shorten = shorter // (count + 1) >= 2 * dependence.cautious_time
         if splits >= (_AMPLE_SPLITS if can_shorten else _FEWEST_SPLITS):
             if count == 1:  # a sample that is not cut is like any stretch of the other
                 return block, 0

@@ -106,7 +106,7 @@ def conditional_independence_test(
     # Both residuals miss the same directions, so their products vary less than the statistic does, by 1 - leverage.
     values[:, 1:] /= 1 - min(_mean_leverage(a, a_leverages), _mean_leverage(b, b_leverages))
     bandwidths = bandwidth_of(kernels[0]), bandwidth_of(kernels[1])
-    return fused("conditional HSIC", values, rounding, lambda _: bandwidths, Null("sign flips", block))
+    return fused("conditional HSIC", values, rounding, lambda _: bandwidths, Null("wild bootstraps", block))
 
 
 def _normal_scores(sample: Tensor) -> Tensor:

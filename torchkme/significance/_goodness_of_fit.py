@@ -84,4 +84,4 @@ def goodness_of_fit_test(
     with progress_bar("Goodness of fit", progress) as bar, torch.autocast(x.device.type, enabled=False):
         grams = [stein_gram(candidate, x, scores) for candidate in kernels]
         values, rounding = signed_draws(grams, block, gap, draws, random, bar.update)
-    return fused("KSD^2", values, rounding, bandwidths.__getitem__, Null("sign flips", block))
+    return fused("KSD^2", values, rounding, bandwidths.__getitem__, Null("wild bootstraps", block))

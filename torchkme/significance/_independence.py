@@ -18,7 +18,7 @@ from torchkme.significance._candidates import Candidates, ladder_for, warn_if_bl
 from torchkme.significance._result import Null, PermutationResult, bandwidth_of, epsilon, fused
 from torchkme.significance._serial import check_block, dependence_of, joint_dependence
 from torchkme.significance._shifts import CentredGrams, shifted_hsic_draws
-from torchkme.significance._shuffles import SCRATCH_ELEMENTS, block_orders, some_shifts
+from torchkme.significance._shuffles import SCRATCH_ELEMENTS, block_orders
 from torchkme.significance._sketched import sketched_hsic_draws
 
 _RUNGS, _SKETCHED_RUNGS = 4, 3  # for each variable; every pair of them is a statistic
@@ -92,7 +92,7 @@ def independence_test(
             null = null if block == 1 else null._replace(method="circular shifts")
         elif any((sample[:] == sample.head).all() for sample in samples):  # rounding would be all there is to rank
             values = torch.zeros(1, draws, dtype=torch.float64)
-        elif is_adaptive:
+        elif is_adaptive or block is None:
             whole = slice(n - n % (block or 1))
             grams = CentredGrams(left, samples[0][whole]), CentredGrams(right, samples[1][whole])
             values = shifted_hsic_draws(*grams, block, draws, random, bar.update)
@@ -119,24 +119,20 @@ def _null_for(samples: Sequence[Rows], block: int | None) -> Null:
 def _exact_draws(
     kernels: Sequence[Kernel],
     samples: Sequence[Rows],
-    block: int | None,
+    block: int,
     draws: int,
     random: np.random.Generator,
     advance: Advance,
 ) -> Tensor:
-    """(1, draws): the HSIC as observed, then with the blocks in random orders, or for None under circular shifts."""
+    """(1, draws): the HSIC as observed, then with the blocks in random orders."""
     n, device = len(samples[0]), samples[0].device
     (K, x_unit), (L, y_unit) = [kernel(rows[:]).in_own_units() for kernel, rows in zip(kernels, samples, strict=True)]
     alignment, scale = cheapest_alignment(K, L), float(x_unit) * float(y_unit) / n**2
-    shifts = some_shifts(n, draws, random).to(device) if block is None else torch.empty(draws)
-    values, rows = torch.zeros(len(shifts), dtype=torch.float64), torch.arange(n, device=device)
-    for batch in spans(len(values), max(1, SCRATCH_ELEMENTS // alignment.elements)):
-        if block is None:
-            orders = (rows + shifts[batch, None]) % n
-        else:
-            orders = block_orders(batch.stop - batch.start, n, block, random, device)
+    values = torch.zeros(draws, dtype=torch.float64)
+    for batch in spans(draws, max(1, SCRATCH_ELEMENTS // alignment.elements)):
+        orders = block_orders(batch.stop - batch.start, n, block, random, device)
         if batch.start == 0:
-            orders[0] = rows
+            orders[0] = torch.arange(n)
         values[batch] = alignment.compute(orders).cpu().double() * scale
         advance(len(orders) / len(values))
     if all(kernel.is_conditionally_positive for kernel in kernels):

@@ -34,7 +34,7 @@ class PermutationResult:
             test gives the one with the strongest evidence; a test of independence gives a pair, for x and y.
         block: 1 if the rows were taken as independent. Otherwise the number of consecutive rows that the null kept
             together, or for circular shifts the span of the dependence.
-        method: What made the null draws: "permutations", "circular shifts" or "sign flips".
+        method: What made the null draws: "permutations", "circular shifts" or "wild bootstraps".
     """
 
     name: str

@@ -20,7 +20,9 @@ _MOST_ROWS, _MOST_COLUMNS = 2**14, 64  # that are read at once
 _FALSE_ALARMS = 0.004  # the chance that independent rows are taken for a series
 _SHORT = 50  # a correlation that fades within this fraction of the rows is no trend
 _RUN, _DEGREE = 16, 4  # of the local polynomials
-_ROUGH_SCORE, _ROUGH_EXCESS = 2.5, 0.1  # the residuals' excess correlation, in standard errors and as it is
+_ROUGH_EXCESS = 0.1  # the residuals' least excess correlation that counts
+# The same in standard errors. Less will do above this Markov time, where a missed series does most harm.
+_ROUGH_SCORE, _SURELY_ROUGH_SCORE, _WANDERING = 2.3, 3.3, 8
 _NOISELESS = 1e-3  # the share of a run's variance that its polynomial leaves
 _MOST_CLASSES = 32
 BLOCK_TIMES = 8  # a block is so many correlation times, if the rows allow
@@ -43,9 +45,14 @@ class Dependence(NamedTuple):
         """The rows after which the correlation has all but gone; 1 for independent rows."""
         return math.ceil(4 * self.time) if self.is_serial else 1
 
+    @property
+    def cautious_time(self) -> float:
+        """The sum of the autocorrelations falls short on few rows, where the Markov time does not."""
+        return min(max(self.markov_time, 0.7 * self.time), 1.5 * self.time)
+
     def check_fades(self, rows: float, name: str) -> None:
         """Refuses a series with too few independent stretches in so many rows, such as a random walk."""
-        if self.time > rows / 3.5 or min(self.time, self.markov_time) > rows / 9:
+        if self.time > rows / 3.5 or (self.markov_time > rows / 7 and self.time > rows / 16):
             raise self.too_long(name)
 
     def too_long(self, name: str) -> ValueError:
@@ -57,7 +64,7 @@ class Dependence(NamedTuple):
 
     def gap(self, block: int) -> int:
         """The rows to leave out at the end of each block, so that it is nearly independent of the next."""
-        return min(round(0.7 * self.time), block // 2)
+        return min(round(self.cautious_time), block // 2)
 
 
 def check_block(block: int | None, rows: int, fewest: int) -> int | None:
@@ -100,14 +107,15 @@ def _examined(sample: Rows, stride: int) -> Dependence:
     features = np.concatenate([columns * np.sqrt(bells), bells])
     features -= features.mean(1, keepdims=True)
     features /= features.std(1, keepdims=True) + 1e-9
-    if not len(chosen := _most_correlated(features)):
-        return unexplained
-    correlations = _autocorrelations(features[chosen])
-    time, first = 1 + 2 * correlations.sum(), correlations[:1].sum()
-    is_rough, is_noiseless = _roughness(columns[np.unique(chosen % len(columns))])
-    if not is_rough and correlations.sum() >= first * max(3, len(rows) / _SHORT):
-        return Dependence(is_ordered=True)
-    return Dependence(float(time), float((1 + first) / (1 - first)), True, is_rough and not is_noiseless)
+    for rank, chosen in enumerate(_most_correlated(features)):
+        correlations, own = _autocorrelations(features[chosen]), columns[np.unique(chosen % len(columns))]
+        markov_time = max(_markov_time(features[chosen]), _markov_time(own.clip(-10, 10)))
+        is_rough, is_noiseless = _roughness(own, _ROUGH_SCORE if markov_time > _WANDERING else _SURELY_ROUGH_SCORE)
+        # Beside a trend, a weak correlation that seems to fade is only that trend, lost in noise.
+        if is_rough or (rank == 0 and correlations.sum() < correlations[:1].sum() * max(3, len(rows) / _SHORT)):
+            return Dependence(1 + 2 * float(correlations.sum()), markov_time, True, is_rough and not is_noiseless)
+        unexplained = Dependence(is_ordered=True)
+    return unexplained
 
 
 def _is_sorted(columns: np.ndarray) -> np.ndarray:
@@ -120,17 +128,24 @@ def _is_sorted(columns: np.ndarray) -> np.ndarray:
     return is_sorted
 
 
-def _most_correlated(features: np.ndarray) -> np.ndarray:
-    """The standardised features that are most correlated between neighbours, if that is beyond chance."""
+def _most_correlated(features: np.ndarray) -> list[np.ndarray]:
+    """The standardised features that are correlated between neighbours beyond chance: the strongest, then the rest."""
     products = features[:, 1:] * features[:, :-1]
     products = np.concatenate([products, products.mean(0, keepdims=True)])  # weak correlations add up in the last
     # Dividing by the products' own norm keeps two rare values that meet by chance from counting.
     scores = products.sum(1) / (np.linalg.norm(products, axis=1) + 1e-30)
     is_clear = scores > NormalDist().inv_cdf(1 - _FALSE_ALARMS / len(products))
     if not is_clear[:-1].any():
-        return np.arange(len(features) if is_clear[-1] else 0)
+        return [np.arange(len(features))] if is_clear[-1] else []
     correlations = products[:-1].mean(1) * is_clear[:-1]
-    return (correlations >= 0.85 * correlations.max()).nonzero()[0]
+    is_strong = correlations >= 0.85 * correlations.max()
+    return [group.nonzero()[0] for group in (is_strong, is_clear[:-1] & ~is_strong) if group.any()]
+
+
+def _markov_time(values: np.ndarray) -> float:
+    """From von Neumann's ratio of the squared steps to the variance, which is ``2 - 2 r`` at correlation r."""
+    ratio = ((np.diff(values) ** 2).mean(1) / (values.var(1) + 1e-30)).mean()
+    return max(1.0, 4 / max(float(ratio), 1e-30) - 1)
 
 
 def _autocorrelations(features: np.ndarray) -> np.ndarray:
@@ -142,7 +157,7 @@ def _autocorrelations(features: np.ndarray) -> np.ndarray:
     return correlations
 
 
-def _roughness(columns: np.ndarray) -> tuple[bool, bool]:
+def _roughness(columns: np.ndarray, score: float) -> tuple[bool, bool]:
     """Whether the residuals of local polynomials are correlated, and whether they are all but 0.
 
     This is Durbin and Watson's ratio in each run, whose mean and variance under independent noise are known.
@@ -163,4 +178,4 @@ def _roughness(columns: np.ndarray) -> tuple[bool, bool]:
     independent = 2 * spectrum.var() / (len(spectrum) + 2) * varies.sum()
     error = math.sqrt(max(independent, ((excess - mean * varies).sum(0) ** 2).sum())) / varies.sum()
     is_noiseless = np.median(norms[varies] / variances[varies]) < _NOISELESS
-    return bool(mean > max(_ROUGH_SCORE * error, _ROUGH_EXCESS)), bool(is_noiseless)
+    return bool(mean > max(score * error, _ROUGH_EXCESS)), bool(is_noiseless)

@@ -78,13 +78,13 @@ def shifted_hsic_draws(
     kernels = len(left.candidates) + len(right.candidates)
     batches = spans(len(x_orders), max(1, _BAND_ENTRIES // (kernels * n**2)))
     step = part_of(advance, 1 / len(batches))
-    sums = torch.cat([_all_shifts(left, right, x_orders[rings], y_orders[rings], step) for rings in batches], 1)
+    sums = torch.cat([_all_shifts(left, right, x_orders[rings], y_orders[rings], block is None, step) for rings in batches], 1)
     values = sums[..., :: block or 1].flatten(1) / n**2
     return values[:, some_shifts(values.shape[1], draws, random)]
 
 
 def _all_shifts(
-    left: CentredGrams, right: CentredGrams, x_orders: Tensor, y_orders: Tensor, advance: Advance
+    left: CentredGrams, right: CentredGrams, x_orders: Tensor, y_orders: Tensor, has_seam: bool, advance: Advance
 ) -> Tensor:
     """(pairs of kernels, rings, n)."""
     n, kernels = x_orders.shape[1], len(left.candidates) + len(right.candidates)
@@ -92,11 +92,31 @@ def _all_shifts(
     counts = torch.full((n // 2 + 1, 1), 2.0, device=x_orders.device)
     counts[0], counts[-1] = 1, 1 + (n % 2 and n > 1)
     total = torch.zeros((), dtype=torch.complex128, device=x_orders.device)
+    constant = counts.new_zeros((), dtype=torch.float64)
     for lags in spans(len(counts), max(1, min(2 * _TILE_ROWS, _BAND_ENTRIES // (kernels * x_orders.numel())))):
         K, L = left.diagonals(x_orders, lags).mul_(counts[lags]), right.diagonals(y_orders, lags)
         dtype = torch.promote_types(K.dtype, L.dtype)
-        K, L = [torch.fft.rfft(band.to(dtype)).permute(1, 3, 0, 2).contiguous() for band in (K, L)]
+        K, L = K.to(dtype), L.to(dtype)
+        if has_seam:
+            constant = constant + _remove_seam(K, lags) @ _remove_seam(L, lags).T
+        K, L = [torch.fft.rfft(band).permute(1, 3, 0, 2).contiguous() for band in (K, L)]
         total = total + K.conj() @ L.mT  # (rings, frequencies, left kernels, right kernels)
         advance((lags.stop - lags.start) / len(counts))
     sums: Tensor = torch.fft.irfft(total.flatten(2).permute(2, 0, 1), n)
-    return sums
+    return sums + constant.reshape(-1, 1, 1)
+
+
+def _remove_seam(band: Tensor, lags: slice) -> Tensor:
+    """Takes from each diagonal its mean before and its mean across the seam, and returns those as (kernels, 2 lags).
+
+    Neighbours in a series are alike, except where the ring joins its ends. The two seams meet only at shift 0, which
+    would favour the observed value. So this part of the sum is given its observed value at every shift.
+    """
+    n = band.shape[-1]
+    crosses = torch.arange(n, device=band.device) >= n - torch.arange(lags.start, lags.stop, device=band.device)[:, None]
+    parts = []
+    for inside in (crosses, ~crosses):
+        unit = inside / inside.sum(1, keepdim=True).clamp_min(1).to(band.dtype).sqrt()
+        parts.append((band * unit).sum(-1, keepdim=True))
+        band.addcmul_(parts[-1], unit, value=-1)
+    return torch.cat(parts, 2).flatten(1).double()

@@ -36,7 +36,9 @@ def signed_draws(
     count = min(math.ceil(n / block), _MOST_SIGNS)
     owners = torch.from_numpy(random.permutation(math.ceil(n / block))[runs] % count).to(device)
     kept = torch.from_numpy(position < block - gap).to(device)
-    signs = torch.from_numpy(random.choice([-1.0, 1.0], (count, draws))).to(device)
+    # Plain signs on a few skewed blocks would reject too often; normal multipliers have the heavier tail.
+    shape = (count, draws)
+    signs = torch.from_numpy(random.choice([-1.0, 1.0], shape) if block == 1 else random.normal(size=shape)).to(device)
     signs[:, 0] = 1
     batches, values, rounding = spans(count, max(16, SCRATCH_ELEMENTS // n)), [], []
     for gram in grams:

@@ -95,7 +95,8 @@ def _extrapolated_threshold(trace: np.ndarray, window: int, mean_time: float) ->
     if wanted >= count:
         return level(round(wanted))
     *peaks, base = [level(alarms) for alarms in range(count + 1)]
-    return base + float(np.mean(peaks) - base) * math.log((count + 0.5) / wanted)
+    # This is the exponential's logarithm, widened so that the rate is right on average though its scale is estimated.
+    return base + float(np.mean(peaks) - base) * count * math.expm1(math.log((count + 1) / wanted) / count)
 
 
 def _level(rows: np.ndarray, values: np.ndarray, window: int, alarms: int) -> float:
