@@ -1,4 +1,4 @@
-"""The drift detector's mean time between false alarms on fresh rows, over the time that was asked for."""
+"""The drift detector's rate of false alarms on fresh rows, over the rate that was asked for."""
 
 import argparse
 from collections.abc import Callable
@@ -6,41 +6,46 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from benchmarks.studies.problems import print_header, print_row, series
 from torchkme.stream import DriftDetector
-
-ALARMS = 400  # expected for each reference
 
 DATA: dict[str, Callable[[int], Tensor]] = {
     "normal, d=1": lambda n: torch.randn(n),
     "normal, d=16": lambda n: torch.randn(n, 16),
     "log-normal, d=3": lambda n: torch.randn(n, 3).exp(),
     "tied, d=3": lambda n: torch.randint(3, (n, 3)),
+    "AR(1) at 0.5": lambda n: series(n, 0.5),
+    "AR(1) at 0.9": lambda n: series(n, 0.9),
+    "AR(1) at 0.9, d=8": lambda n: series(n, 0.9, 8),
 }
 # data, reference rows, window, mean time
 SETTINGS = [
     *[(name, 5000, 50, 1000) for name in DATA],
     ("normal, d=1", 2000, 20, 10_000),
-    ("normal, d=1", 500, 50, 1000),
     ("normal, d=16", 500, 50, 1000),
+    ("AR(1) at 0.9", 20_000, 50, 1000),
+    ("AR(1) at 0.9", 2000, 50, 10_000),
+    ("AR(1) at 0.9", 300, 20, 500),
 ]
 
 
-def measured_ratio(draw: Callable[[int], Tensor], rows: int, window: int, mean_time: int, seed: int) -> float:
-    detector = DriftDetector(draw(rows), window=window, mean_time=mean_time, seed=seed)
-    return ALARMS / sum(len(detector.update(draw(ALARMS * mean_time // 10)).alarms) for _ in range(10))
+def measured_ratio(name: str, rows: int, window: int, mean_time: int, alarms: int, seed: int) -> float:
+    """On a stream in which so many alarms are expected."""
+    detector = DriftDetector(DATA[name](rows), window=window, mean_time=mean_time, seed=seed)
+    return len(detector.update(DATA[name](alarms * mean_time)).alarms) / alarms
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--references", type=int, default=8)
+    parser.add_argument("--references", type=int, default=5, help="for independent rows; a series gets 8 times more")
     references = parser.parse_args().references
     torch.manual_seed(0)
-    print("| Data | Reference rows | `window` | `mean_time` | Measured / asked | Range over references |")
-    print("|---" * 6 + "|")
+    print_header("Data", "Reference rows", "`window`", "`mean_time`", "Measured / asked", "Lower quartile", "Upper")
     for name, *sizes in SETTINGS:
-        ratios = torch.tensor([measured_ratio(DATA[name], *sizes, seed) for seed in range(references)])
-        cells = [name, *[f"{size:,}" for size in sizes], f"{ratios.mean():.2f}"]
-        print("| " + " | ".join(cells) + f" | {ratios.min():.2f} to {ratios.max():.2f} |", flush=True)
+        count, alarms = (8 * references, 40) if name.startswith("AR") else (references, 150)
+        ratios = torch.tensor([measured_ratio(name, *sizes, alarms, seed) for seed in range(count)])
+        cells = " | ".join([name, *[f"{size:,}" for size in sizes]])
+        print_row(cells, [ratios.mean(), ratios.quantile(0.25), ratios.quantile(0.75)])
 
 
 if __name__ == "__main__":

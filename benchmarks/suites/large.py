@@ -1,4 +1,4 @@
-"""Feature maps, streams, bounds and tests."""
+"""Feature maps, streams and bounds."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -13,7 +13,7 @@ from benchmarks.runner import OURS, Case, Contenders
 from benchmarks.suites.losses import paired_samples, two_samples
 from torchkme.features import NystromFeatures, RandomFourierFeatures, pivoted_cholesky, sample_frequencies
 from torchkme.kernels import Gaussian
-from torchkme.stream import DriftDetector, StreamingHSIC, StreamingMMD, chunked_hsic, chunked_mmd2
+from torchkme.stream import StreamingHSIC, StreamingMMD, chunked_hsic, chunked_mmd2
 
 FEATURES = 2048
 
@@ -31,15 +31,6 @@ def frequencies_of(d: int, features: int, seed: int, device: torch.device) -> Te
 def waves(x: Tensor, frequencies: Tensor) -> Tensor:
     phases = x @ frequencies
     return torch.cat([phases.cos(), phases.sin()], 1) * frequencies.shape[1] ** -0.5
-
-
-def outcome(values: Tensor) -> tuple[Tensor, Tensor]:
-    """The statistic and the p-value, from the observed value and its null draws."""
-    return values[0].cpu(), (values >= values[0]).float().mean().cpu()
-
-
-def outcome_of(result: kme.PermutationResult) -> tuple[Tensor, Tensor]:
-    return torch.tensor(result.statistic), torch.tensor(result.pvalue)
 
 
 def fourier_features(n: int, d: int, device: torch.device) -> Contenders:
@@ -174,101 +165,7 @@ def bounds(n: int, d: int, device: torch.device) -> Contenders:
     return contenders | ({"our exact sum": partial(kme.mmd2, x.double(), y.double())} if n <= 50_000 else {})
 
 
-def two_sample(n: int, d: int, permutations: int, device: torch.device) -> Contenders:
-    (x, y), gram = two_samples(n, d, device), dense.gaussian(d**0.5)
-    signs = torch.cat([x.new_full((n,), 1 / n), x.new_full((n,), -1 / n)])
-
-    def forms(pooled: Tensor, weights: Tensor) -> Tensor:
-        return ((weights @ gram(pooled, pooled)) * weights).sum(1)
-
-    def one_product(forms: Callable[[Tensor, Tensor], Tensor]) -> tuple[Tensor, Tensor]:
-        if device.type == "cpu":
-            orders = torch.stack([torch.randperm(2 * n) for _ in range(permutations)])
-        else:
-            orders = torch.rand(permutations, 2 * n, device=device).argsort(1)
-        return outcome(forms(torch.cat([x, y]), torch.cat([signs[None], signs[orders]])))
-
-    return {
-        OURS: lambda: outcome_of(kme.two_sample_test(x, y, Gaussian(d**0.5), permutations)),
-        "dense": partial(one_product, forms),
-        "compiled": partial(one_product, torch.compile(forms, dynamic=False)),
-    }
-
-
-def independence(n: int, d: int, e: int, permutations: int, device: torch.device) -> Contenders:
-    x, y = paired_samples(n, d, e, device)
-
-    def stored() -> tuple[Tensor, Tensor]:
-        K, L = dense.centre(dense.gaussian(d**0.5)(x, x)).flatten(), dense.gaussian(e**0.5)(y, y)
-        orders = [torch.arange(n, device=device), *[torch.randperm(n, device=device) for _ in range(permutations)]]
-        values = [K @ L.index_select(0, order).gather(1, order.expand(n, n)).flatten() for order in orders]
-        return outcome(torch.stack(values) / n**2)
-
-    kernels = Gaussian(d**0.5), Gaussian(e**0.5)
-    return {OURS: lambda: outcome_of(kme.independence_test(x, y, *kernels, permutations)), "dense": stored}
-
-
-def beside_hyppo(name: str, n: int, d: int, device: torch.device) -> Contenders:
-    """hyppo normalises its statistic, so the results are the p-values."""
-    from hyppo.independence import Hsic
-    from hyppo.ksample import MMD
-
-    x, y = two_samples(n, d, device) if name == "two_sample_test" else paired_samples(n, d, d, device)
-    theirs, arrays = MMD if name == "two_sample_test" else Hsic, (x.double().cpu().numpy(), y.double().cpu().numpy())
-    return {
-        OURS: lambda: torch.tensor(getattr(kme, name)(x, y, permutations=1000).pvalue),
-        "hyppo": lambda: torch.tensor(theirs().test(*arrays, reps=1000, auto=False).pvalue),
-    }
-
-
-def sketched(name: str, n: int, d: int, features: int, device: torch.device) -> Contenders:
-    x, y = two_samples(n, d, device) if name == "two_sample_test" else paired_samples(n, d, 8, device)
-    return {OURS: lambda: torch.tensor(getattr(kme, name)(x, y, features=features).pvalue)}
-
-
-def drift(rows: int, d: int, device: torch.device, window: int = 50) -> Contenders:
-    """Updates with the same rows; the peer takes each window's sum from a dense block around the diagonal."""
-    (reference, x), gram = two_samples(5000, d, device), dense.gaussian(d**0.5)
-    detector = DriftDetector(reference, Gaussian(d**0.5), window=window, mean_time=1000)
-    baseline = (gram(reference, reference).double().sum() - 5000) / (5000 * 4999)
-    history, new = x[: window - 1], x[window - 1 :][:rows]
-    detector.update(history)
-    warm, old_means = dict(detector.state), gram(history, reference).mean(1)
-
-    def ours() -> Tensor:
-        detector.state.update(warm)
-        return detector.update(new).statistics
-
-    def twin() -> Tensor:
-        points, means = torch.cat([history, new]), [gram(part, reference).mean(1) for part in new.split(128)]
-        across, inside = torch.cat([old_means, *means]).unfold(0, window, 1).mean(1), []
-        for start in range(0, len(new), 128):
-            part = points[start : start + 128 + window - 1]
-            table = torch.nn.functional.pad(gram(part, part).double().cumsum(0).cumsum(1), (1, 0, 1, 0))
-            inside.append(table.diagonal()[window:] + table.diagonal()[:-window] - 2 * table.diagonal(window))
-        return (torch.cat(inside) - window) / (window * (window - 1)) - 2 * across + baseline
-
-    return {OURS: ours, "dense": twin}
-
-
-def calibration(n: int, d: int, mean_time: int, device: torch.device) -> Contenders:
-    reference = torch.randn(n, d, device=device)
-    return {OURS: lambda: torch.tensor(DriftDetector(reference, mean_time=mean_time).threshold)}
-
-
 def cases(device: torch.device) -> Iterator[Case]:
-    yield Case("two_sample_test n=2048 d=64, 500 permutations", partial(two_sample, 2048, 64, 500, device), 2)
-    yield Case("two_sample_test n=100 d=8, 999 permutations", partial(two_sample, 100, 8, 999, device))
-    for name, n, d in [("two_sample_test", 200, 10), ("independence_test", 400, 1), ("independence_test", 400, 10)]:
-        yield Case(f"{name} n={n} d={d}, defaults, beside hyppo", partial(beside_hyppo, name, n, d, device), 20)
-    for n, d, e in [(100, 8, 8), (2048, 1, 1), (2048, 64, 1), (2048, 64, 8), (1024, 512, 512)]:
-        yield Case(
-            f"independence_test n={n} d={d} and {e}, 199 permutations", partial(independence, n, d, e, 199, device)
-        )
-    for name, features in [("two_sample_test", 2048), ("independence_test", 256)]:
-        for n in (2000, 500_000):
-            yield Case(f"{name} n={n} d=64, {features} features", partial(sketched, name, n, 64, features, device))
-
     yield Case("mmd2_bounds n=10^6 d=3, atol=1e-6", partial(bounds, 10**6, 3, device))
     for n, d in [(1000, 3), (30_000, 2), (20_000, 16)]:
         yield Case(f"mmd2_bounds n={n} d={d}, atol=1e-6", partial(bounds, n, d, device))
@@ -292,10 +189,6 @@ def cases(device: torch.device) -> Iterator[Case]:
     for name in ("mmd2", "hsic"):
         for n in (1000, 20_000 if device.type == "cpu" else 400_000):
             yield Case(f"chunked_{name} n={n} d=64", partial(out_of_core, name, n, 64, device))
-    for rows in (1, 4096):
-        yield Case(f"DriftDetector update of {rows} rows d=16", partial(drift, rows, 16, device))
-    for n, mean_time in [(500, 200), (5000, 10_000)]:
-        yield Case(f"DriftDetector n={n} d=16, mean_time={mean_time}", partial(calibration, n, 16, mean_time, device))
 
     for n, count in [(128, 64), (50_000, 512)]:
         yield Case(f"RandomFourierFeatures n={n} d=64", partial(fourier_features, n, 64, device))

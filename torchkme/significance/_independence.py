@@ -22,7 +22,7 @@ from torchkme.significance._shuffles import SCRATCH_ELEMENTS, block_orders
 from torchkme.significance._sketched import sketched_hsic_draws
 
 _RUNGS, _SKETCHED_RUNGS = 4, 3  # for each variable; every pair of them is a statistic
-_MOST_EXACT_ROWS, _FEATURES = 6000, 256  # on more rows an adaptive test is sketched
+_MOST_EXACT_ROWS, _FEATURES = 4000, 256  # on more rows an adaptive test is sketched
 
 
 @torch.no_grad()
@@ -47,7 +47,7 @@ def independence_test(
         x: A sample of shape (n, d), or (n,) for scalars.
         y: A sample of shape (n, e), whose row i was observed with row i of x.
         kernel_x: By default the test adapts to the columns' units and to the length scale, over a ladder of Gaussian
-            bandwidths, and above 6,000 rows takes ``features=256``. A kernel is used as given.
+            bandwidths, and above 4,000 rows takes ``features=256``. A kernel is used as given.
         kernel_y: The same for y. Use ``Delta()`` for labels.
         permutations: The number of null draws. A series has fewer if it has fewer shifts.
         generator: The source of the permutations; by default torch's global one.

@@ -78,7 +78,9 @@ def shifted_hsic_draws(
     kernels = len(left.candidates) + len(right.candidates)
     batches = spans(len(x_orders), max(1, _BAND_ENTRIES // (kernels * n**2)))
     step = part_of(advance, 1 / len(batches))
-    sums = torch.cat([_all_shifts(left, right, x_orders[rings], y_orders[rings], block is None, step) for rings in batches], 1)
+    sums = torch.cat(
+        [_all_shifts(left, right, x_orders[rings], y_orders[rings], block is None, step) for rings in batches], 1
+    )
     values = sums[..., :: block or 1].flatten(1) / n**2
     return values[:, some_shifts(values.shape[1], draws, random)]
 
@@ -113,7 +115,9 @@ def _remove_seam(band: Tensor, lags: slice) -> Tensor:
     would favour the observed value. So this part of the sum is given its observed value at every shift.
     """
     n = band.shape[-1]
-    crosses = torch.arange(n, device=band.device) >= n - torch.arange(lags.start, lags.stop, device=band.device)[:, None]
+    crosses = (
+        torch.arange(n, device=band.device) >= n - torch.arange(lags.start, lags.stop, device=band.device)[:, None]
+    )
     parts = []
     for inside in (crosses, ~crosses):
         unit = inside / inside.sum(1, keepdim=True).clamp_min(1).to(band.dtype).sqrt()
