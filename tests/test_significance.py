@@ -12,6 +12,7 @@ from torchkme.kernels import Delta, Energy, Gaussian, Laplace, Linear
 from torchkme.significance import _alignment
 from torchkme.significance._shuffles import random_splits
 
+UNITS = torch.tensor([1.0, 100.0])
 TESTS = [kme.two_sample_test, kme.independence_test]
 each_test = pytest.mark.parametrize("test", TESTS)
 each_size = pytest.mark.parametrize("features", [None, 32])
@@ -69,7 +70,7 @@ def test_every_way_to_permute_hsic_agrees(name, dtype, rtol, device):
 @pytest.mark.parametrize("columns", [(1, 1), (1, 20), (20, 1), (5, 5), (150, 150)])
 def test_independence_statistic_is_hsic(columns):
     x, y = torch.randn(300, columns[0]), torch.randn(300, columns[1])
-    result = kme.independence_test(x, y, permutations=9)
+    result = kme.independence_test(x, y, Gaussian(), Gaussian(), 9)
     assert result.bandwidth == pytest.approx((oracle.median(x), oracle.median(y)))
     K, L = oracle.gaussian(x, x, oracle.median(x)), oracle.gaussian(y, y, oracle.median(y))
     assert result.statistic == pytest.approx(oracle.hsic(K, L).item(), rel=1e-4)
@@ -81,8 +82,11 @@ def test_independence_statistic_is_hsic(columns):
         lambda: kme.two_sample_test(torch.randn(10, 2), torch.randn(35, 2), Gaussian(scales=(0.5, 2)), 19),
         lambda: kme.two_sample_test(torch.randn(270), torch.randn(601), Gaussian(1.0), 19, features=16),
         lambda: kme.independence_test(torch.randn(99), torch.randn(99), Laplace(1.0), Laplace(1.0), 19, features=16),
+        lambda: kme.two_sample_test(torch.randn(10, 2) * UNITS, torch.randn(25, 2) * UNITS, permutations=19),
+        lambda: kme.independence_test(torch.randn(12, 2) * UNITS, torch.randn(12), permutations=19),
+        lambda: kme.goodness_of_fit_test(x := torch.randn(60), -x, Gaussian(1.0), 19),
     ],
-    ids=["adaptive", "sketched_mmd", "sketched_hsic"],
+    ids=["adaptive", "sketched_mmd", "sketched_hsic", "default_mmd", "default_hsic", "stein"],
 )
 def test_null_pvalues_are_uniform(run):
     pvalues = torch.tensor([run().pvalue for _ in range(300)], dtype=torch.float64)
@@ -123,9 +127,9 @@ def test_generator_reproduces_and_spares_the_global_state(test, features):
 
 def test_bandwidth_ignores_labels_and_order():
     pooled = torch.randn(1000, 3)
-    results = [kme.two_sample_test(*rows.split([300, 700]), permutations=1) for rows in (pooled, pooled.flip(0))]
+    results = [kme.two_sample_test(*rows.split([300, 700]), Gaussian(), 1) for rows in (pooled, pooled.flip(0))]
     assert results[0].bandwidth == results[1].bandwidth == pytest.approx(oracle.median(pooled), rel=0.05)
-    assert len(set(kme.independence_test(pooled, pooled.flip(0), permutations=1).bandwidth)) == 1
+    assert len(set(kme.independence_test(pooled, pooled.flip(0), Gaussian(), Gaussian(), 1).bandwidth)) == 1
 
 
 @pytest.mark.parametrize(("kernel", "offset"), [(Linear(), 1000), (Gaussian(1000.0), 0)])
@@ -140,7 +144,7 @@ def test_rounding_does_not_hide_a_difference(kernel, offset):
 def test_several_bandwidths_find_a_fine_difference(features):
     x = torch.randn(300)
     y = x.mul(2).round() / 2
-    assert kme.two_sample_test(x, y, permutations=99, features=features).pvalue > 0.05
+    assert kme.two_sample_test(x, y, Gaussian(), 99, features=features).pvalue > 0.05
     result = kme.two_sample_test(x, y, Gaussian(1.0, scales=(0.05, 1, 4)), 99, features=features)
     assert result.pvalue == 0.01 and result.bandwidth == 0.05
 

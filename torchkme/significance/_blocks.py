@@ -20,7 +20,7 @@ from torchkme.significance._result import epsilon
 from torchkme.significance._serial import BLOCK_TIMES, Dependence, dependence_of
 from torchkme.significance._shuffles import SCRATCH_ELEMENTS, random_splits
 
-_SMALLER_SIDE_BLOCKS, _MOST_BLOCKS = 100, 1024
+_SMALLER_SIDE_BLOCKS, _MOST_BLOCKS = 100, 768
 _FEWEST_SPLITS, _AMPLE_SPLITS = 40, 500  # the smallest p-value is 1 or 2 over their number
 _TILE_ROWS = 256
 

@@ -88,7 +88,7 @@ def conditional_independence_test(
     with progress_bar("Conditional independence test", progress) as bar, torch.autocast(z.device.type, enabled=False):
         features = [_principal_features(kernel, points) for kernel, points in zip(kernels, (x, y), strict=False)]
         widths = [part.shape[1] for part in features]
-        choices = kernels[2:] if kernel_z is not None else [Gaussian(kernels[2].bandwidth * s) for s in _STRETCHES]
+        choices = kernels[2:] if kernel_z is not None else Gaussian(scales=_STRETCHES).resolve(z).by_scale()
         residuals, leverages = best_residuals([k(z) for k in choices], torch.cat(features, 1), _REGRESSION_RANK)
         (a, b), (a_leverages, b_leverages) = residuals.split(widths, 1), leverages.split(widths, 1)
         bar.update(0.5)

@@ -22,7 +22,8 @@ from torchkme.significance._shuffles import SCRATCH_ELEMENTS, block_orders
 from torchkme.significance._sketched import sketched_hsic_draws
 
 _RUNGS, _SKETCHED_RUNGS = 4, 3  # for each variable; every pair of them is a statistic
-_MOST_EXACT_ROWS, _FEATURES = 4000, 256  # on more rows an adaptive test is sketched
+_MOST_EXACT_ENTRIES = 5e8  # of all Gram matrices, which take a few seconds; beyond them an adaptive test is sketched
+_FEATURES, _FEW_PAIRS = 256, 6  # few bandwidths mean many dimensions, which need more features, and leave time for them
 
 
 @torch.no_grad()
@@ -47,7 +48,7 @@ def independence_test(
         x: A sample of shape (n, d), or (n,) for scalars.
         y: A sample of shape (n, e), whose row i was observed with row i of x.
         kernel_x: By default the test adapts to the columns' units and to the length scale, over a ladder of Gaussian
-            bandwidths, and above 4,000 rows takes ``features=256``. A kernel is used as given.
+            bandwidths, and sketches them above 5,000 to 11,000 rows. A kernel is used as given.
         kernel_y: The same for y. Use ``Delta()`` for labels.
         permutations: The number of null draws. A series has fewer if it has fewer shifts.
         generator: The source of the permutations; by default torch's global one.
@@ -70,21 +71,15 @@ def independence_test(
     n, is_adaptive = len(samples[0]), kernel_x is None or kernel_y is None
     null = _null_for(samples, check_block(block, n, 2))
     block = null.block if null.method == "permutations" else None
-    candidates: list[Candidates] = []
-    for kernel, sample in zip((kernel_x, kernel_y), samples, strict=True):
+    given = [_given(kernel, rows, features) for kernel, rows in zip((kernel_x, kernel_y), samples, strict=True)]
+    for kernel, rows in zip(given, samples, strict=True):
         if kernel is not None:
-            name = f"kernel_{sample.name}"
-            kernel = kernel_or_default(kernel, name)
-            kernel = (
-                resolved(kernel, sample[:]) if features is None else resolved_in_parts(kernel, [sample], sample.device)
-            )
-            warn_if_blind(kernel, [sample], name)
-        candidates.append(Candidates([] if kernel is None else [kernel]))
-    has_features = all(kernel.is_positive_definite for own in candidates for kernel in own.kernels)
-    if features is None and is_adaptive and has_features and n > _MOST_EXACT_ROWS:
-        features = _FEATURES
-    rungs = _RUNGS if features is None else _SKETCHED_RUNGS
-    left, right = [own or ladder_for([rows], random, rungs, 1) for own, rows in zip(candidates, samples, strict=True)]
+            warn_if_blind(kernel, [rows], f"kernel_{rows.name}")
+    left, right = _candidates(given, samples, _RUNGS if features is None else _SKETCHED_RUNGS, random)
+    can_sketch = is_adaptive and all(kernel is None or kernel.is_positive_definite for kernel in given)
+    if features is None and can_sketch and n**2 * (len(left) + len(right)) > _MOST_EXACT_ENTRIES:
+        left, right = _candidates(given, samples, _SKETCHED_RUNGS, random)
+        features = _FEATURES * (2 if len(left) * len(right) <= _FEW_PAIRS else 1)
     with progress_bar("Independence test", progress) as bar, torch.autocast(samples[0].device.type, enabled=False):
         if features is not None:
             kernels = left.kernels, right.kernels
@@ -104,6 +99,22 @@ def independence_test(
         return bandwidth_of(left.kernels[best // len(right)]), bandwidth_of(right.kernels[best % len(right)])
 
     return fused("HSIC" if features is None else "Sketched HSIC", values, rounding, bandwidths, null)
+
+
+def _given(kernel: Kernel | None, sample: Rows, features: int | None) -> Kernel | None:
+    if kernel is None:
+        return None
+    kernel = kernel_or_default(kernel, f"kernel_{sample.name}")
+    return resolved(kernel, sample[:]) if features is None else resolved_in_parts(kernel, [sample], sample.device)
+
+
+def _candidates(
+    given: Sequence[Kernel | None], samples: Sequence[Rows], rungs: int, random: np.random.Generator
+) -> list[Candidates]:
+    return [
+        ladder_for([sample], random, rungs, widest=1) if kernel is None else Candidates([kernel])
+        for kernel, sample in zip(given, samples, strict=True)
+    ]
 
 
 def _null_for(samples: Sequence[Rows], block: int | None) -> Null:

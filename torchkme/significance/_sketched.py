@@ -15,7 +15,7 @@ from torch import Tensor
 from torchkme._inputs import check_count, check_finite, check_fits, working_dtype
 from torchkme._out_of_core.rows import Rows, pooled_rows, spans
 from torchkme._out_of_core.sketches import Sketch, check_sums, sketch_of
-from torchkme._progress import Advance
+from torchkme._progress import Advance, part_of
 from torchkme.features import is_stationary
 from torchkme.kernels import Kernel
 from torchkme.significance._blocks import Side
@@ -38,16 +38,16 @@ def sketched_mmd_draws(
     """For each kernel, the sketched MMD^2 under each split of the blocks; and its rounding."""
     (n, m), size = [side.size for side in sides], sides[0].blocks.shape[1]
     step, values, rounding = 1 / n + 1 / m, [], []
+    per_row = part_of(advance, 1 / (len(kernels) * (n + m)))
     for kernel in kernels:
         sketch = _sketch(kernel, samples, features, random)
-        xs, ys = [_block_sums(sketch, sample, side) for sample, side in zip(samples, sides, strict=True)]
+        xs, ys = [_block_sums(sketch, sample, side, per_row) for sample, side in zip(samples, sides, strict=True)]
         blocks, total = torch.cat([xs[:-1], ys[:-1]]), xs.sum(0) + ys.sum(0)
         check_sums(total, *samples)
         staying = xs[-1] - total * (n / (n + m))
         batches = splits.split(max(1, SCRATCH_ELEMENTS // max(blocks.shape)))
         values.append(torch.cat([torch.addmm(staying, part.double(), blocks).square_().sum(1) for part in batches]))
         rounding.append(epsilon(torch.float64) * (blocks / size).square().sum(1).max() * step)
-        advance(1 / len(kernels))
     return torch.stack(values) * step**2, torch.stack(rounding)
 
 
@@ -69,13 +69,13 @@ def sketched_hsic_draws(
         for own, sample in zip(kernels, samples, strict=True)
     ]
     pairs, seed, values = list(itertools.product(*sketches)), int(random.integers(2**62)), []
+    per_row = part_of(advance, 1 / (len(pairs) * len(samples[0])))
     for pair in pairs:
         same = np.random.default_rng(seed)
         if block == 1:
-            values.append(_within_groups(pair, samples, draws, same))
+            values.append(_within_groups(pair, samples, draws, same, per_row))
         else:
-            values.append(_in_a_ring(pair, samples, features, block or 1, draws, same))
-        advance(1 / len(pairs))
+            values.append(_in_a_ring(pair, samples, features, block or 1, draws, same, per_row))
     return torch.stack(values)
 
 
@@ -86,6 +86,7 @@ def _in_a_ring(
     block: int,
     draws: int,
     random: np.random.Generator,
+    per_row: Advance,
 ) -> Tensor:
     """The rows form a ring of equal segments, and a Fourier transform over those gives every shift by segments."""
     n, most = len(samples[0]), max(_FEWEST_SEGMENTS, min(draws, _RING_ELEMENTS // features**2))
@@ -104,6 +105,7 @@ def _in_a_ring(
             for sketch, sample, origin in zip(sketches, samples, origins, strict=True)
         ]
         products.baddbmm_(left.mH, right)
+        per_row(len(rows))
         sums = [total + part[0].sum(0) for total, part in zip(sums, (left, right), strict=True)]
     products[0] -= (sums[0].outer(sums[1]) / length).to(dtype)  # the means are all at frequency 0
     norms = [
@@ -115,7 +117,7 @@ def _in_a_ring(
 
 
 def _within_groups(
-    sketches: Sequence[Sketch], samples: tuple[Rows, Rows], draws: int, random: np.random.Generator
+    sketches: Sequence[Sketch], samples: tuple[Rows, Rows], draws: int, random: np.random.Generator, per_row: Advance
 ) -> Tensor:
     """Rows form random groups of 8, and the covariance within groups is a sum over 7 Hadamard contrasts.
 
@@ -142,6 +144,7 @@ def _within_groups(
                 for sketch, sample in zip(sketches, samples, strict=True)
             ]
             product.baddbmm_(left.mT, right)
+            per_row(block[span].size)
     parts = (part.double() for part in products.flatten(0, 1).flatten(1).split(2**14, 1))
     inner = sum((part @ part.T for part in parts), contrasts.new_zeros(()))
     check_sums(inner, *samples)
@@ -166,11 +169,12 @@ def _sketch(kernel: Kernel, samples: Sequence[Rows], features: int, random: np.r
     return sketch.for_dimension(samples[0].shape[1], samples[0].name)
 
 
-def _block_sums(sketch: Sketch, sample: Rows, side: Side) -> Tensor:
+def _block_sums(sketch: Sketch, sample: Rows, side: Side, per_row: Advance) -> Tensor:
     """The features summed over each block, and last over the rest."""
 
     def total(rows: np.ndarray) -> Tensor:
         rows, zero = np.sort(rows), torch.zeros(sketch.width, dtype=torch.float64, device=sample.device)
+        per_row(len(rows))
         chunks = (sample[rows[span]] for span in spans(len(rows), sample.chunk_rows(sample.device)))
         return sum((sketch.moments(chunk)[0, :-1] for chunk in chunks), zero)
 
@@ -178,8 +182,11 @@ def _block_sums(sketch: Sketch, sample: Rows, side: Side) -> Tensor:
     if (at_once := sketch.batch_rows // size) < 8:
         sums = [total(block)[None] for block in blocks]
     else:  # a fused call for each would cost more than its rows
-        batches = (sketch.features(sample[blocks[span].ravel()]) for span in spans(count, at_once))
-        sums = [batch.unflatten(0, (-1, size)).sum(1, dtype=torch.float64) for batch in batches]
+        sums = []
+        for span in spans(count, at_once):
+            batch = sketch.features(sample[blocks[span].ravel()])
+            sums.append(batch.unflatten(0, (-1, size)).sum(1, dtype=torch.float64))
+            per_row(len(batch))
     return torch.cat([*sums, total(side.rest)[None]])
 
 
