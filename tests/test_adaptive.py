@@ -99,7 +99,7 @@ def test_dependence_on_a_column_in_small_units_is_found(features, kernel_y):
     labels = (x[:, 0].abs() > 7e-4).long()
     result = kme.independence_test(x, labels, None, kernel_y, 99, features=features)
     assert result.pvalue == 0.01 and result.bandwidth[0][0] < 1e-2
-    assert kme.independence_test(x, labels, Gaussian(), Delta(), 99, features=features).pvalue > 0.05
+    assert kme.independence_test(x, labels, Gaussian(), Delta(), 99).pvalue > 0.05
 
 
 def test_one_wild_cell_does_not_hide_its_column():

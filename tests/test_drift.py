@@ -120,7 +120,7 @@ def test_false_alarms_on_a_series_come_at_the_stated_rate():
 
 def test_a_sorted_reference_is_shuffled_and_a_random_walk_refused():
     assert DriftDetector(torch.randn(300).sort().values, window=10, mean_time=50).block == 1
-    with pytest.raises(ValueError, match="reference stay correlated.*too long"):
+    with pytest.raises(ValueError, match=r"reference stay correlated.*too long"):
         DriftDetector(torch.randn(1000).cumsum(0))
 
 

@@ -98,7 +98,8 @@ def independence_test(
     def bandwidths(best: int) -> tuple[Any, Any]:
         return bandwidth_of(left.kernels[best // len(right)]), bandwidth_of(right.kernels[best % len(right)])
 
-    return fused("HSIC" if features is None else "Sketched HSIC", values, rounding, bandwidths, null)
+    lead = max(1, (len(values) - 1) / 4)  # the medians keep a fifth of the weight, or the many fine pairs swamp them
+    return fused("HSIC" if features is None else "Sketched HSIC", values, rounding, bandwidths, null, lead)
 
 
 def _given(kernel: Kernel | None, sample: Rows, features: int | None) -> Kernel | None:

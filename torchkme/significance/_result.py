@@ -54,11 +54,12 @@ class PermutationResult:
 
 
 def fused(
-    name: str, values: Tensor, rounding: Tensor, bandwidth: Callable[[int], Any], null: Null
+    name: str, values: Tensor, rounding: Tensor, bandwidth: Callable[[int], Any], null: Null, lead: float = 1
 ) -> PermutationResult:
     """The result for (kernels, 1 + draws) values, the observed first, each kernel's known to within its rounding.
 
-    Several kernels make one statistic: the soft maximum of their standardised values.
+    Several kernels make one statistic: the soft maximum of their standardised values, in which the first counts
+    ``lead`` times.
     """
     values, rounding, best = values.cpu().double(), rounding.cpu().double(), 0
     if not values.isfinite().all():
@@ -68,7 +69,8 @@ def fused(
         spread = values.std(1).maximum(rounding / WORST_ROUNDING).clamp_min(torch.finfo(values.dtype).tiny)
         scores = (values - values.mean(1, keepdim=True)) / spread[:, None]
         name, best = f"Fused {name.removesuffix('^2')} score", int(scores[:, 0].argmax())
-        values, rounding = scores.logsumexp(0, keepdim=True) - math.log(len(scores)), rounding / spread
+        scores[0] += math.log(lead)
+        values, rounding = scores.logsumexp(0, keepdim=True) - math.log(len(scores) - 1 + lead), rounding / spread
     statistic = values[0, 0].item()
     as_large = values >= statistic - rounding.max().item() - _TIE * values.std().item()
     pvalue = int(as_large.sum()) / values.numel()

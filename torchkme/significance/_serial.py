@@ -4,6 +4,7 @@ Each column gives two bounded features, of its level and of its spread. Where no
 the next row, the rows are independent. A correlation that dies out within a small part of the sample is that of a
 series. One that lasts may also come from sorting, by class or along a curve; but sorted rows are a trend plus
 independent noise, so a polynomial through a few neighbours leaves uncorrelated residuals, and in a series it does not.
+So do the means between a few jumps.
 """
 
 import math
@@ -24,7 +25,7 @@ _ROUGH_EXCESS = 0.1  # the residuals' least excess correlation that counts
 # The same in standard errors. Less will do above this Markov time, where a missed series does most harm.
 _ROUGH_SCORE, _SURELY_ROUGH_SCORE, _WANDERING = 2.3, 3.3, 8
 _NOISELESS = 1e-3  # the share of a run's variance that its polynomial leaves
-_MOST_CLASSES = 32
+_MOST_CLASSES, _MOST_JUMPS = 32, 12
 BLOCK_TIMES = 8  # a block is so many correlation times, if the rows allow
 
 
@@ -52,7 +53,10 @@ class Dependence(NamedTuple):
 
     def check_fades(self, rows: float, name: str) -> None:
         """Refuses a series with too few independent stretches in so many rows, such as a random walk."""
-        if self.time > rows / 3.5 or (self.markov_time > rows / 7 and self.time > rows / 16):
+        # A random walk seldom seems to have 7 stretches, and hardly ever 11, which can be asked of many rows.
+        longest = min(rows / 7, max(rows / 11, 40))
+        # The Markov time of a smooth series is far too long.
+        if self.time > rows / 3.5 or min(self.markov_time, 2.5 * self.time) > longest:
             raise self.too_long(name)
 
     def too_long(self, name: str) -> ValueError:
@@ -111,6 +115,7 @@ def _examined(sample: Rows, stride: int) -> Dependence:
         correlations, own = _autocorrelations(features[chosen]), columns[np.unique(chosen % len(columns))]
         markov_time = max(_markov_time(features[chosen]), _markov_time(own.clip(-10, 10)))
         is_rough, is_noiseless = _roughness(own, _ROUGH_SCORE if markov_time > _WANDERING else _SURELY_ROUGH_SCORE)
+        is_rough = is_rough and not _is_stepwise(own)
         # Beside a trend, a weak correlation that seems to fade is only that trend, lost in noise.
         if is_rough or (rank == 0 and correlations.sum() < correlations[:1].sum() * max(3, len(rows) / _SHORT)):
             return Dependence(1 + 2 * float(correlations.sum()), markov_time, True, is_rough and not is_noiseless)
@@ -179,3 +184,25 @@ def _roughness(columns: np.ndarray, score: float) -> tuple[bool, bool]:
     error = math.sqrt(max(independent, ((excess - mean * varies).sum(0) ** 2).sum())) / varies.sum()
     is_noiseless = np.median(norms[varies] / variances[varies]) < _NOISELESS
     return bool(mean > max(score * error, _ROUGH_EXCESS)), bool(is_noiseless)
+
+
+def _is_stepwise(columns: np.ndarray) -> bool:
+    """Whether the means between a few jumps, found one at a time, leave uncorrelated residuals."""
+    n = columns.shape[1]
+    segments = [columns.clip(-10, 10)]
+    splits = [_best_split(segments[0])]
+    for _ in range(min(_MOST_JUMPS, max(2, n // 25))):
+        index = splits.index(max(splits))
+        segments[index : index + 1] = halves = np.split(segments[index], [splits[index][1]], 1)
+        splits[index : index + 1] = map(_best_split, halves)
+    residuals = np.concatenate([part - part.mean(1, keepdims=True) for part in segments], 1)
+    return bool((residuals[:, 1:] * residuals[:, :-1]).sum() <= max(0.15, 2 / math.sqrt(n)) * (residuals**2).sum())
+
+
+def _best_split(segment: np.ndarray) -> tuple[float, int]:
+    """The most variance that one jump can explain, and the row after it."""
+    if (n := segment.shape[1]) < 2:
+        return -1.0, 0
+    sums, before = (segment - segment.mean(1, keepdims=True)).cumsum(1)[:, :-1], np.arange(1, n)
+    gains = (sums**2).sum(0) * n / (before * (n - before))
+    return float(gains.max()), 1 + int(gains.argmax())
