@@ -20,10 +20,10 @@ from torchkme.significance._candidates import medians_and_deviations
 _MOST_ROWS, _MOST_COLUMNS = 2**14, 64  # that are read at once
 _FALSE_ALARMS = 0.004  # the chance that independent rows are taken for a series
 _SHORT = 50  # a correlation that fades within this fraction of the rows is no trend
-_RUN, _DEGREE = 16, 4  # of the local polynomials
-_ROUGH_EXCESS = 0.1  # the residuals' least excess correlation that counts
-# The same in standard errors. Less will do above this Markov time, where a missed series does most harm.
-_ROUGH_SCORE, _SURELY_ROUGH_SCORE, _WANDERING = 2.3, 3.3, 8
+_LONG_RUN, _SHORT_RUN, _DEGREE = 48, 16, 4  # of the local polynomials
+# The least excess correlation of their residuals that counts: as it is, and in standard errors for either length.
+_ROUGH_EXCESS, _CLEAR_SCORE, _FAINT_SCORE = 0.1, 3.0, 1.0
+_SMOOTH_TIME = 6  # a Markov time above it means little noise
 _NOISELESS = 1e-3  # the share of a run's variance that its polynomial leaves
 _MOST_CLASSES, _MOST_JUMPS = 32, 12
 BLOCK_TIMES = 8  # a block is so many correlation times, if the rows allow
@@ -97,7 +97,7 @@ def joint_dependence(x: Dependence, y: Dependence) -> Dependence:
 def _examined(sample: Rows, stride: int) -> Dependence:
     rows = sample[: stride * _MOST_ROWS : stride]
     check_finite(**{sample.name: rows})
-    if len(rows) < _RUN:
+    if len(rows) < _SHORT_RUN:
         return Dependence()
     columns = np.ascontiguousarray(to_widest(rows[:, :: math.ceil(rows.shape[1] / _MOST_COLUMNS)]).T.cpu().numpy())
     is_sorted = _is_sorted(columns)
@@ -114,7 +114,9 @@ def _examined(sample: Rows, stride: int) -> Dependence:
     for rank, chosen in enumerate(_most_correlated(features)):
         correlations, own = _autocorrelations(features[chosen]), columns[np.unique(chosen % len(columns))]
         markov_time = max(_markov_time(features[chosen]), _markov_time(own.clip(-10, 10)))
-        is_rough, is_noiseless = _roughness(own, _ROUGH_SCORE if markov_time > _WANDERING else _SURELY_ROUGH_SCORE)
+        is_rough, is_noiseless = _roughness(own, _LONG_RUN, _CLEAR_SCORE)
+        if is_rough and markov_time > _SMOOTH_TIME:  # a curve with little noise may have bent too fast for those runs
+            is_rough, is_noiseless = _roughness(own, _SHORT_RUN, _FAINT_SCORE)
         is_rough = is_rough and not _is_stepwise(own)
         # Beside a trend, a weak correlation that seems to fade is only that trend, lost in noise.
         if is_rough or (rank == 0 and correlations.sum() < correlations[:1].sum() * max(3, len(rows) / _SHORT)):
@@ -162,18 +164,19 @@ def _autocorrelations(features: np.ndarray) -> np.ndarray:
     return correlations
 
 
-def _roughness(columns: np.ndarray, score: float) -> tuple[bool, bool]:
+def _roughness(columns: np.ndarray, length: int, score: float) -> tuple[bool, bool]:
     """Whether the residuals of local polynomials are correlated, and whether they are all but 0.
 
     This is Durbin and Watson's ratio in each run, whose mean and variance under independent noise are known.
     """
-    basis = np.linalg.qr(np.vander(np.linspace(-1, 1, _RUN), _DEGREE + 1, increasing=True), "complete")[0]
+    length = columns.shape[1] // max(1, round(columns.shape[1] / length))
+    basis = np.linalg.qr(np.vander(np.linspace(-1, 1, length), _DEGREE + 1, increasing=True), "complete")[0]
     contrasts = basis[:, _DEGREE + 1 :]
     neighbours = (contrasts[1:].T @ contrasts[:-1] + contrasts[:-1].T @ contrasts[1:]) / 2
     spectrum = np.linalg.eigvalsh(neighbours)
-    runs = columns[:, : columns.shape[1] // _RUN * _RUN].reshape(len(columns), -1, _RUN)
+    runs = columns[:, : columns.shape[1] // length * length].reshape(len(columns), -1, length)
     runs = runs - runs[..., :1]
-    residuals, variances = runs @ contrasts, _RUN * runs.var(2)
+    residuals, variances = runs @ contrasts, length * runs.var(2)
     norms = (residuals**2).sum(2)
     if not (varies := norms > 1e-20 * variances).any():
         return False, True
