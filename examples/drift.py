@@ -7,7 +7,6 @@ import matplotlib.pyplot as plt
 import torch
 
 import torchkme as kme
-from torchkme.kernels import Gaussian
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--quick", action="store_true", help="calibrate to a shorter time between false alarms")
@@ -29,14 +28,13 @@ def ring(n: int) -> torch.Tensor:
 
 
 reference, stream = cloud(10_000), torch.cat([cloud(CHANGE), ring(1000)])
-kernel = Gaussian(0.7)
-detector = kme.stream.DriftDetector(reference, kernel, window=100, mean_time=2000 if options.quick else 50_000)
+detector = kme.stream.DriftDetector(reference, window=100, mean_time=2000 if options.quick else 50_000)
 reports = [detector.update(batch) for batch in stream.split(250)]
 alarms = [row for report in reports for row in report.alarms]
 print(f"The change is at row {CHANGE}; alarms at {alarms}")
 
 # The rows that raised an alarm were picked for looking odd, so the test takes later ones.
-result = kme.two_sample_test(reference[:1000], stream[-100:], kernel)
+result = kme.two_sample_test(reference[:1000], stream[-100:])
 print(result)
 
 figure, (points, trace, null) = plt.subplots(1, 3, figsize=(12, 3.4), width_ratios=(1, 2, 1.2), layout="constrained")

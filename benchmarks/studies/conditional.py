@@ -15,7 +15,7 @@ import torchkme as kme
 from benchmarks.studies.problems import LEVEL, print_header, print_row
 
 Triple = tuple[Tensor, Tensor, Tensor]
-# The proteins that act on each other in the network of Sachs and others (2005), where the table shows a dependence.
+# Pairs of proteins that are dependent in the table of Sachs and others (2005).
 SACHS_EDGES = ["raf mek", "plc pip3", "pip2 pip3", "erk akt", "erk pka", "akt pka", "pkc p38", "pkc jnk"]
 
 

@@ -100,7 +100,7 @@ def block_mmd_draws(
         for pull, (_, weight) in zip(on_rests, rests, strict=True):
             constant += weight * pull.mean(1)
     dtype = candidates.dense(x.head, x.head).dtype
-    rounding = epsilon(dtype) * gram.abs().amax((1, 2)) / len(members) ** 2 * step
+    rounding = epsilon(dtype) * torch.linalg.vector_norm(gram, math.inf, (1, 2)) / len(members) ** 2 * step
     # Every split's weights have the same sum, so the means of the Gram matrix come out as a linear term.
     means, mass = gram.mean(2), (len(sides[0].blocks) - share * members.shape[1])
     centred = gram.sub_(means[:, :, None]).sub_((means - means.mean(1, keepdim=True))[:, None]).to(dtype)
