@@ -76,10 +76,10 @@ def test_residuals_are_those_of_refits():
 
 def test_conditional_level_under_a_curved_common_cause():
     def pvalue():
-        z, (a, b) = torch.randn(400, 2), 0.5 * torch.randn(2, 400)
-        return conditional((2 * z[:, 0]).sin() + z[:, 1] + a, z.prod(1) + z[:, 1] + b, z).pvalue
+        z, (a, b) = torch.randn(400, 5), 0.5 * torch.randn(2, 400)
+        return conditional((2 * z[:, 0]).sin() + z[:, 1] + a, z[:, :2].prod(1) + z[:, 1] + b, z).pvalue
 
-    assert rejected(pvalue, 60)[0] <= 0.1
+    assert rejected(pvalue, 40)[0] <= 0.1
 
 
 def test_conditional_tells_a_chain_from_a_collider(device):

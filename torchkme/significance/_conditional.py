@@ -16,6 +16,7 @@ from torchkme._inputs import (
 from torchkme._out_of_core.rows import Rows
 from torchkme._progress import part_of, progress_bar
 from torchkme.features.leave_one_out import best_residuals, target_features
+from torchkme.gram import LazyGram
 from torchkme.kernels import Gaussian, Kernel, Linear
 from torchkme.kernels._arguments import resolved, solvable
 from torchkme.significance._candidates import warn_if_blind
@@ -27,6 +28,7 @@ from torchkme.significance._signs import signed_block_and_gap, signed_draws
 _FEWEST_ROWS = 10
 _TARGET_RANK, _REGRESSION_RANK = 32, 192
 _STRETCHES = (0.25, 0.5, 1.0, 2.0)  # of the median in z, among which the regressions choose
+_LEADING = 4  # the features of x and of y by which the columns of z are weighed
 _DETERMINED = 1e-5  # residuals below this share of the variance are the regression's own error
 
 
@@ -57,7 +59,7 @@ def conditional_independence_test(
         kernel_x: By default a Gaussian with the median bandwidth, on the normal scores of each column's ranks, so
             that units and skew do not matter. A positive definite kernel is used as given, on the values.
         kernel_y: The same for y. Use ``Delta()`` for labels.
-        kernel_z: The same for z. By default the regressions also choose its bandwidth.
+        kernel_z: The same for z. By default the regressions also choose its bandwidth and weigh its columns.
         permutations: The number of null draws. The p-value is at least ``1 / (permutations + 1)``.
         generator: The source of the signs; by default torch's global one.
         block: So many consecutive rows share a sign. None chooses, and 1 declares the rows independent.
@@ -88,8 +90,8 @@ def conditional_independence_test(
     with progress_bar("Conditional independence test", progress) as bar, torch.autocast(z.device.type, enabled=False):
         features = [_principal_features(kernel, points) for kernel, points in zip(kernels, (x, y), strict=False)]
         widths = [part.shape[1] for part in features]
-        choices = kernels[2:] if kernel_z is not None else Gaussian(scales=_STRETCHES).resolve(z).by_scale()
-        residuals, leverages = best_residuals([k(z) for k in choices], torch.cat(features, 1), _REGRESSION_RANK)
+        grams = [kernels[2](z)] if kernel_z is not None else _regression_grams(z, features)
+        residuals, leverages = best_residuals(grams, torch.cat(features, 1), _REGRESSION_RANK)
         (a, b), (a_leverages, b_leverages) = residuals.split(widths, 1), leverages.split(widths, 1)
         bar.update(0.5)
         if block is None:
@@ -126,6 +128,25 @@ def _principal_features(kernel: Kernel, points: Tensor) -> Tensor:
     factor = factor - factor.mean(0)
     rotated: Tensor = factor @ torch.linalg.eigh(factor.T @ factor).eigenvectors
     return rotated / rotated.square().sum(1).mean().sqrt().clamp_min(torch.finfo(factor.dtype).tiny)
+
+
+def _regression_grams(z: Tensor, features: list[Tensor]) -> list[LazyGram]:
+    """At several bandwidths: on z, and on z with its columns weighed for each variable, as idle ones slow learning."""
+    views = [(z, _STRETCHES)]
+    if z.shape[1] > 1:
+        views += [(z * _relevance(z, own[:, -_LEADING:].to(z.dtype)), _STRETCHES[1:3]) for own in features]
+    return [kernel(view) for view, scales in views for kernel in Gaussian(scales=scales).resolve(view).by_scale()]
+
+
+def _relevance(z: Tensor, targets: Tensor) -> Tensor:
+    """For each column of z, its mean squared covariance with the targets near a row, as a share of the largest."""
+    K = Gaussian(scales=(0.5,))(z)
+    mass = K.sum(1, keepdim=True)
+    centres, strengths = K @ z / mass, z.new_zeros(z.shape[1])
+    for target, local in zip(targets.T, (K @ targets / mass).T, strict=True):
+        covariances = K @ (target[:, None] * z) / mass - local[:, None] * centres
+        strengths += (mass * covariances.square()).sum(0)
+    return strengths / strengths.max().clamp_min(torch.finfo(z.dtype).tiny)
 
 
 def _mean_leverage(residuals: Tensor, leverages: Tensor) -> float:
