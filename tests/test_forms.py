@@ -52,19 +52,29 @@ def outcome(result):
     return torch.tensor([result.statistic, result.pvalue])
 
 
+def streamed(estimator, *updates):
+    for samples in updates:
+        estimator.update(*samples)
+    return estimator.compute().value
+
+
 # Each takes two tables from one space.
 CALLS = {
     "mmd2": kme.mmd2,
     "mmd": kme.mmd,
     "mmd_matrix": lambda x, y: kme.mmd_matrix([x, y]),
+    "mmd_power": kme.mmd_power,
+    "mmd2_bounds": lambda x, y: torch.as_tensor(kme.mmd2_bounds(x, y, UNIT).upper),
+    "spectral_mmd2": lambda x, y: kme.spectral_mmd2(kme.Embedding(UNIT, x), kme.Embedding(UNIT, y), 16, 0),
+    "kernel_pca": lambda x, y: kme.kernel_pca(None, x, 2).transform(y).abs(),
     "hsic": kme.hsic,
     "cka": kme.cka,
     "dhsic": lambda x, y: kme.dhsic([x, y, x]),
     "ksd2": lambda x, y: kme.ksd2(x, torch.neg),
     "kernel": lambda x, y: UNIT(x, y).sum(1),
     "resolved kernel": lambda x, y: Gaussian("median_per_feature").resolve(x)(y).sum(1),
-    "embedding": lambda x, y: kme.embed(x, UNIT)(y),
-    "witness": lambda x, y: (kme.embed(x, UNIT) - kme.embed(y, UNIT))(y),
+    "embedding": lambda x, y: kme.Embedding(UNIT, x)(y),
+    "witness": lambda x, y: (kme.Embedding(UNIT, x) - kme.Embedding(UNIT, y))(y),
     "MMDLoss": lambda x, y: nn.MMDLoss()(x, y),
     "MMDLoss fitted": lambda x, y: nn.MMDLoss().fit(x)(y),
     "HSICLoss": lambda x, y: nn.HSICLoss()(x, y),
@@ -75,16 +85,20 @@ CALLS = {
     "context": lambda x, y: nn.KernelRidge(ridge=0.1)(y, context=(x, TARGET)),
     "KernelMachine": lambda x, y: nn.KernelMachine("huber").fit(x, TARGET)(y),
     "GaussianProcess": lambda x, y: nn.GaussianProcess(noise=0.1).fit(x, TARGET)(y).mean,
-    "ConditionalMeanEmbedding": lambda x, y: nn.ConditionalMeanEmbedding().fit(x, TARGET)(y).mean(),
+    "ConditionalMeanEmbedding": lambda x, y: nn.ConditionalMeanEmbedding().fit(x, TARGET)(y).expect(),
+    "KernelBayesRule": lambda x, y: nn.KernelBayesRule().fit(x, x)(y, prior=y).expect(),
+    "KernelBayesFilter": lambda x, y: nn.KernelBayesFilter().fit(x, x)(y).expect(),
     "Koopman": lambda x, y: nn.Koopman(ridge=1e-2).fit(x)(y),
     "NystromFeatures": lambda x, y: features.NystromFeatures(None, x)(y).square().sum(1),
-    "StreamingMMD": lambda x, y: stream.StreamingMMD(UNIT, 32).update(x, y).compute().value,
-    "StreamingHSIC": lambda x, y: stream.StreamingHSIC(UNIT, UNIT, 16).update(x, x).update(y, y).compute().value,
+    "StreamingMMD": lambda x, y: streamed(stream.StreamingMMD(UNIT, 32), (x, y)),
+    "StreamingHSIC": lambda x, y: streamed(stream.StreamingHSIC(UNIT, UNIT, 16), (x, x), (y, y)),
     "DriftDetector": lambda x, y: stream.DriftDetector(x, window=4, mean_time=20).update(y).statistics[3:],
     "two_sample_test": lambda x, y: outcome(kme.two_sample_test(x, y, None, 19, 0)),
     "sketched two_sample_test": lambda x, y: outcome(kme.two_sample_test(x, y, None, 19, 0, features=16)),
     "independence_test": lambda x, y: outcome(kme.independence_test(x, y, UNIT, UNIT, 19, 0)),
-    "conditional test": lambda x, y: outcome(kme.conditional_independence_test(x, y, TARGET, permutations=19, generator=0)),
+    "conditional test": lambda x, y: outcome(
+        kme.conditional_independence_test(x, y, TARGET, permutations=19, generator=0)
+    ),
     "goodness_of_fit_test": lambda x, y: outcome(kme.goodness_of_fit_test(x, torch.neg, None, 19, 0)),
 }
 
@@ -102,7 +116,7 @@ def test_what_cannot_be_read_names_the_cause(call):
     with pytest.raises((TypeError, ValueError), match="'town'"):
         CALLS[call](*[frame(table).assign(town="Leeds") for table in (X, Y)])
     for sparse in (scipy.sparse.csr_array, lambda table: torch.tensor(table).to_sparse()):
-        with pytest.raises(TypeError, match="sparse"):
+        with pytest.raises(TypeError, match=r"[Ss]parse"):
             CALLS[call](sparse(X), sparse(Y))
 
 
@@ -118,7 +132,8 @@ def test_names_are_saved_with_a_fit():
 
 
 @pytest.mark.parametrize(
-    "holed", [np.ma.masked_equal([1.0, -999, 2], -999), pd.Series([1, None, 2], dtype="Int64"), pl.Series([1.0, None, 2])]
+    "holed",
+    [np.ma.masked_equal([1.0, -999, 2], -999), pd.Series([1, None, 2], dtype="Int64"), pl.Series([1.0, None, 2])],
 )
 def test_a_hidden_cell_is_a_missing_value(holed):
     assert kme.mmd2(holed, [1.0, 2.0]).isnan()
@@ -135,8 +150,12 @@ LABEL_CALLS = {
     "CIRCE": lambda labels, k: nn.ConditionalIndependenceLoss(None, k, k).fit(labels, labels[::-1])(X, labels, labels),
     "two_sample_test": lambda labels, k: outcome(kme.two_sample_test(labels[:20], labels[20:], k, 19, 0)),
     "independence_test": lambda labels, k: outcome(kme.independence_test(X, labels, None, k, 19, 0)),
-    "conditional test": lambda labels, k: outcome(kme.conditional_independence_test(X, labels, labels[::-1], None, k, k, 19, 0)),
-    "DriftDetector": lambda labels, k: stream.DriftDetector(labels, k, window=4, mean_time=20).update(labels).statistics[3:],
+    "conditional test": lambda labels, k: outcome(
+        kme.conditional_independence_test(X, labels, labels[::-1], None, k, k, 19, 0)
+    ),
+    "DriftDetector": lambda labels, k: (
+        stream.DriftDetector(labels, k, window=4, mean_time=20).update(labels).statistics[3:]
+    ),
 }
 
 
@@ -161,7 +180,9 @@ def test_text_is_not_a_number():
     ],
 )
 def test_times_keep_their_differences(form):
-    assert kme.mmd2(form([0, 1]), form([30, 31])).item() == pytest.approx(kme.mmd2([0.0, 1], [30.0, 31]).item(), rel=1e-5)
+    assert kme.mmd2(form([0, 1]), form([30, 31])).item() == pytest.approx(
+        kme.mmd2([0.0, 1], [30.0, 31]).item(), rel=1e-5
+    )
     assert kme.mmd2(form([0, 1]), form([30, 31])).item() == pytest.approx(0.828, abs=1e-3)
 
 
@@ -169,10 +190,15 @@ def test_large_integers_keep_their_differences():
     assert Gaussian(1.0)([0, 2**40, 2**40 + 1]).to_dense()[1, 2].item() == pytest.approx(0.6065, abs=1e-4)
 
 
-@pytest.mark.parametrize("call", ["StreamingMMD", "StreamingHSIC", "DriftDetector"])
+@pytest.mark.parametrize("call", ["StreamingMMD", "DriftDetector"])
 def test_streams_read_loaders(call):
     x, y = [DataLoader(TensorDataset(torch.tensor(table)), 7) for table in (X, Y)]
     assert_close(CALLS[call](X if call == "DriftDetector" else x, y), CALLS[call](X, Y))
+
+
+def test_paired_streams_read_one_loader():
+    pairs = DataLoader(TensorDataset(torch.tensor(X), torch.tensor(Y)), 7)
+    assert_close(*[streamed(stream.StreamingHSIC(UNIT, UNIT, 16), update) for update in ([pairs], (X, Y))])
 
 
 @pytest.mark.parametrize("call", ["embedding", "KernelRidge", "KernelMachine", "GaussianProcess", "NystromFeatures"])
@@ -188,10 +214,10 @@ def test_a_whole_number_is_a_seed():
 def test_results_outlive_the_callers_buffers():
     x, y, queries = torch.tensor(X), torch.tensor(TARGET), torch.tensor(Y)
     layer = nn.ConditionalMeanEmbedding(ridge=0.1)
-    expected, result = layer(queries, context=(x, y)).mean(), layer(queries, context=(x, y))
+    expected, result = layer(queries, context=(x, y)).expect(), layer(queries, context=(x, y))
     for buffer in (x, y, queries):
         buffer.zero_()
-    assert_close(result.mean(), expected)
+    assert_close(result.expect(), expected)
 
 
 def test_a_network_that_cannot_be_frozen_is_refused():

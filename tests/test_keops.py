@@ -146,7 +146,12 @@ def run_script(script, **environment):
     return (result.stdout + result.stderr).splitlines()
 
 
-def test_first_use_prints_nothing(tmp_path):
+def test_first_use_prints_nothing_and_a_broken_cache_is_rebuilt(tmp_path):
+    assert run_script(SCRIPT, KEOPS_CACHE_FOLDER=str(tmp_path)) == ["0.803265"] * 2
+    modules = list(tmp_path.rglob("*.so"))
+    assert modules
+    for path in modules:  # as an interrupted job leaves them
+        path.write_bytes(path.read_bytes()[:20])
     assert run_script(SCRIPT, KEOPS_CACHE_FOLDER=str(tmp_path)) == ["0.803265"] * 2
 
 
