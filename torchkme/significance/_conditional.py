@@ -132,7 +132,7 @@ def _principal_features(kernel: Kernel, points: Tensor) -> Tensor:
 
 def _regression_grams(z: Tensor, features: list[Tensor]) -> list[LazyGram]:
     """At several bandwidths: on z, and on z with its columns weighed for each variable, as idle ones slow learning."""
-    views = [(z, _STRETCHES)]
+    views: list[tuple[Tensor, tuple[float, ...]]] = [(z, _STRETCHES)]
     if z.shape[1] > 1:
         views += [(z * _relevance(z, own[:, -_LEADING:].to(z.dtype)), _STRETCHES[1:3]) for own in features]
     return [kernel(view) for view, scales in views for kernel in Gaussian(scales=scales).resolve(view).by_scale()]
