@@ -168,7 +168,7 @@ def test_many_summaries_are_not_all_outside_the_data():
         (lambda rule: rule([0.0], prior=[1e4]), "prior lies outside"),
         (lambda rule: rule([0.0], prior=Embedding(None, [0.0, 1.0], [1.0, -1.0])), "prior must be a distribution"),
         (lambda rule: rule([0.0], prior=[math.nan]), "prior holds"),
-        (lambda rule: rule([0.0], prior=torch.zeros(3, 2)), "prior and the training data"),
+        (lambda rule: rule([0.0], prior=torch.zeros(3, 2)), "prior and a training row"),
         (lambda rule: rule([0.0], prior=rule([0.0, 1.0])), "one row of observed each"),
         (lambda rule: rule.sequential([0.0], prior=rule([0.0, 1.0])), "one distribution"),
         (lambda rule: rule([math.nan]), "observed holds"),

@@ -130,7 +130,7 @@ def _subgroup():
     (x, y), rank, group = _batch(), dist.get_rank(), dist.new_group([0, 1])
     loss = kme.nn.MMDLoss(distributed=True)
     if rank < 2:
-        assert_close(loss(x[rank::2], y[rank::2], group), kme.mmd2(x, y))
+        assert_close(loss(x[rank::2], y[rank::2], group), kme.nn.MMDLoss()(x, y))
     else:
         with pytest.raises(ValueError, match="not a member"):
             loss(x, y, group)

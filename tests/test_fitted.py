@@ -64,7 +64,7 @@ def test_saved_state(make, kernel, device):
     for other in copies:
         assert_close(answer(other, x_new), expected)
     assert_close(answer(layer.double(), x_new), expected.double(), atol=1e-3, rtol=0)
-    assert {value.dtype for value in layer.state_dict().values()} <= {torch.float64, torch.bool}
+    assert {value.dtype for value in layer.fitted.buffers()} <= {torch.float64, torch.bool}
     assert_close(answer(layer.to("cpu", torch.float32), x_new.cpu()), expected.cpu(), atol=1e-3, rtol=0)
     assert all(value.is_meta for value in layer.to("meta").state_dict().values())
 

@@ -180,7 +180,7 @@ def test_parameters_learn_and_are_saved():
     kernel, x = make(), torch.randn(8, 2)
     kernel(x).sum().backward()
     torch.optim.SGD(kernel.parameters(), 0.1).step()
-    assert list(kernel.state_dict()) == ["s", "gain"]
+    assert list(kernel.state_dict()) == ["_format", "s", "gain", "_manifest"]
     torch.save(kernel.state_dict(), saved := io.BytesIO())
     loaded = make()
     assert loaded(x).sum() > kernel(x).sum()

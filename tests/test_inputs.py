@@ -243,4 +243,6 @@ def test_kernels_survive_saving(bandwidth):
     fresh.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
     for restored in (fresh, copy.deepcopy(kernel), pickle.loads(pickle.dumps(kernel))):
         assert torch.equal(restored(x, y).to_dense(), kernel(x, y).to_dense())
-    assert {tensor.dtype for tensor in fresh.double().state_dict().values()} == {torch.float64}
+    assert {tensor.dtype for tensor in fresh.double().state_dict().values() if tensor.is_floating_point()} == {
+        torch.float64
+    }

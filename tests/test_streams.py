@@ -216,7 +216,7 @@ def test_training_the_kernel_does_not_move_the_features():
         (lambda: StreamingMMD(KERNEL, half_life=0), "half_life"),
         (lambda: StreamingMMD(KERNEL).reset("z"), "side"),
         (lambda: StreamingMMD(KERNEL).update(np.ones((8, 3, 4))), r"\(8, 3, 4\)"),
-        (lambda: StreamingMMD(KERNEL).update(torch.ones(8, 1), torch.ones(8, 3)), r"\(8, 1\) and \(8, 3\)"),
+        (lambda: StreamingMMD(KERNEL).update(torch.ones(8, 1), torch.ones(8, 3)), r"y must have 1 column.*got 3"),
         (lambda: fed(StreamingMMD(KERNEL), *samples()).update(y=[1.0]), "y must have 2 column"),
         (lambda: StreamingHSIC(KERNEL, KERNEL).update([1.0], [1.0, 2.0]), "rows"),
         (lambda: fed(StreamingMMD(KERNEL), *samples(1)).compute(unbiased=True), "at least 2"),

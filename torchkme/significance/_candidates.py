@@ -142,7 +142,7 @@ def medians_and_deviations(columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]
     return medians, np.where(typical > 0, typical, 1)
 
 
-def warn_if_blind(kernel: Kernel, samples: Sequence[Rows], name: str = "kernel") -> None:
+def warn_if_blind(kernel: Kernel, samples: Sequence[Rows], name: str = "kernel", stacklevel: int = 4) -> None:
     """Warns of a bandwidth so small that the Gram matrix is the identity, or so large that it is constant."""
     total = sum(map(len, samples))
     if not is_stationary(kernel) or total < 2:
@@ -157,7 +157,7 @@ def warn_if_blind(kernel: Kernel, samples: Sequence[Rows], name: str = "kernel")
             f"{name}={kernel} sees nothing: it is {'the same' if is_constant else 'about 0'} between all rows, whose "
             f"median distance is {median_distance([to_widest(points)]).item():.4g}. Use a bandwidth near that, or "
             f"{name}=None.",
-            stacklevel=4,
+            stacklevel=stacklevel,
         )
 
 

@@ -12,7 +12,8 @@ from torchkme.kernels._arguments import kernel_or_default
 
 @fused
 def _mmd2(Kxx: LazyGram, Kxy: LazyGram, Kyy: LazyGram, p: Tensor | None, q: Tensor | None, unbiased: bool) -> Total:
-    Kxx, Kxy, Kyy = for_differences(Kxx, Kxy, Kyy, weights=p)
+    if p is None or not unbiased:  # distinct pairs of unequal weight do depend on offsets
+        Kxx, Kxy, Kyy = for_differences(Kxx, Kxy, Kyy, weights=p)
     return Kxx.average(p, p, distinct=unbiased) - 2 * Kxy.average(p, q) + Kyy.average(q, q, distinct=unbiased)
 
 

@@ -126,7 +126,7 @@ class DriftDetector(LocalState):
             ladder = ladder_for([sample], random, _RUNGS, widest=1)
             origin, units, scales = ladder.origin, ladder.units, ladder.scales
         else:
-            warn_if_blind(kernel, [sample])
+            warn_if_blind(kernel, [sample], stacklevel=5)
         candidates = ladder if is_adaptive else Candidates([kernel])
         with progress_bar("Calibrating", progress) as bar, torch.autocast(reference.device.type, enabled=False):
             grams = [candidate(reference).centrable() for candidate in candidates.kernels]
