@@ -104,7 +104,8 @@ def test_tests_fits_and_streams_ignore_scale(name, scale):
     "loss",
     [
         lambda x, y, k: kme.mmd2(x, y, k),
-        lambda x, y, k: kme.mmd2(x, y, k, unbiased=True, x_weights=torch.arange(len(x))),
+        lambda x, y, k: kme.mmd2(x, y, k, unbiased=True),
+        lambda x, y, k: kme.mmd2(x, y, k, x_weights=torch.arange(len(x))),
         lambda x, y, k: kme.mmd_power(x, y, k),
         lambda x, y, k: kme.nn.MMDLoss(k).fit(y)(x) + 0 * y.sum(),
         lambda x, y, k: kme.hsic(x, y, k),
