@@ -66,7 +66,7 @@ template <class T>
 void fourier_sums(const FourierCall& call, const Threads& threads) {
   const std::int64_t width = call.points.width;
   const Span all = {0, call.frequencies.rows, int(ceil_div(call.frequencies.rows, kTile))};
-  Scratch shared;
+  Scratch shared(kKeptScratchBytes);  // it lasts one call, and fresh pages would cost more than a small batch
   const Panels<T> turns =
       pack_adjusted<T>(shared, call.frequencies, all, [](T value, std::int64_t) { return value / (2 * kPi); });
 

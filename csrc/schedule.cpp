@@ -18,11 +18,10 @@
 
 namespace kme {
 
-constexpr std::size_t kMappedBytes = 1 << 18;
 constexpr std::align_val_t kLine{64};
 
 void Scratch::Release::operator()(void* memory) const {
-  if (size < kMappedBytes) return ::operator delete(memory, kLine);
+  if (!is_mapped) return ::operator delete(memory, kLine);
   munmap(memory, size);
 }
 
@@ -33,15 +32,15 @@ std::size_t Scratch::bytes() const {
 }
 
 void* Scratch::take_bytes(std::size_t size, bool zeroed) {
-  if (used_ == buffers_.size()) buffers_.emplace_back(nullptr, Release{0});
+  if (used_ == buffers_.size()) buffers_.emplace_back(nullptr, Release{0, false});
   Buffer& buffer = buffers_[used_++];
   if (const std::size_t padded = size / 64 * 64 + 64; !buffer || buffer.get_deleter().size < padded) {
     buffer.reset();
-    void* memory = padded < kMappedBytes
-                       ? std::memset(::operator new(padded, kLine), 0, padded)
-                       : mmap(nullptr, padded, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    const bool is_mapped = padded >= mapped_from_;
+    void* memory = is_mapped ? mmap(nullptr, padded, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
+                             : std::memset(::operator new(padded, kLine), 0, padded);
     if (memory == MAP_FAILED) throw std::bad_alloc();
-    buffer = Buffer(memory, Release{padded});
+    buffer = Buffer(memory, Release{padded, is_mapped});
   } else if (zeroed) {
     std::memset(buffer.get(), 0, size);
   }

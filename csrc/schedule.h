@@ -18,6 +18,9 @@ constexpr std::size_t kScratchBytes = 192 << 20, kKeptScratchBytes = 32 << 20;
 // Aligned buffers that are handed out again after reset(), so that steady state allocates nothing.
 class Scratch {
  public:
+  Scratch() = default;
+  explicit Scratch(std::size_t mapped_from) : mapped_from_(mapped_from) {}
+
   void reset() { used_ = 0; }
   std::size_t bytes() const;
 
@@ -34,13 +37,14 @@ class Scratch {
   // Large ones come straight from the system, which gives pages only once they are written, and takes them back.
   struct Release {
     std::size_t size;
+    bool is_mapped;
     void operator()(void* memory) const;
   };
   using Buffer = std::unique_ptr<void, Release>;
   void* take_bytes(std::size_t size, bool zeroed);
 
   std::vector<Buffer> buffers_;
-  std::size_t used_ = 0;
+  std::size_t used_ = 0, mapped_from_ = 1 << 18;
 };
 
 // A task is computed into private state in one of a few seats, by whichever thread is free, and then

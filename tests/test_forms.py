@@ -125,6 +125,12 @@ def test_partly_shared_names_are_refused():
         kme.mmd2(frame(X), frame(Y).rename(columns={"c": "d"}))
 
 
+@pytest.mark.parametrize("call", [kme.ksd2, kme.goodness_of_fit_test])
+def test_a_score_needs_the_columns_in_the_kernels_order(call):
+    with pytest.raises(ValueError, match="in that order"):
+        call(frame(X)[list("cab")], torch.neg, Gaussian("median_per_feature").resolve(frame(X)))
+
+
 def test_names_are_saved_with_a_fit():
     layer = nn.KernelRidge()
     layer.load_state_dict(nn.KernelRidge().fit(frame(X), TARGET).state_dict())

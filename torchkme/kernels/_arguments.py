@@ -6,7 +6,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from torchkme._columns import columns_of, places_of
+from torchkme._columns import Columns, columns_of, places_of
 from torchkme._state import DamagedState, Saved, check_shapes, reusable
 from torchkme.kernels._bandwidth import Bandwidth, RadialKernel
 from torchkme.kernels._base import Kernel, Pool, copied, with_medians
@@ -51,11 +51,16 @@ def solvable(kernel: Kernel | None, name: str = "kernel") -> Kernel:
     return kernel
 
 
-def resolved(kernel: Kernel, *samples: Tensor, present: Tensor | None = None) -> Kernel:
-    """``kernel.resolve(*samples)`` for one call, so the medians keep their gradients. With nothing new, no copy."""
-    columns = columns_of(samples[0])
+def check_order(kernel: Kernel, columns: Columns) -> Kernel:
+    """For callers that cannot reorder a frame, as something else depends on its order."""
     if places_of(columns, kernel.columns, "The sample", "the frame that the kernel was resolved on") is not None:
         raise ValueError(f"The kernel reads the columns {kernel.columns}, got {columns}. Select them in that order.")
+    return kernel
+
+
+def resolved(kernel: Kernel, *samples: Tensor, present: Tensor | None = None) -> Kernel:
+    """``kernel.resolve(*samples)`` for one call, so the medians keep their gradients. With nothing new, no copy."""
+    check_order(kernel, columns := columns_of(samples[0]))
     is_ready = kernel.is_resolved and columns in (None, kernel.columns)
     return kernel if is_ready else with_medians(kernel, samples, Pool(present))
 

@@ -2,6 +2,7 @@
 
 import torch
 
+from torchkme._columns import columns_of
 from torchkme._inputs import (
     ArrayLike,
     Randomness,
@@ -18,7 +19,7 @@ from torchkme._out_of_core.rows import Rows
 from torchkme._progress import progress_bar
 from torchkme.gram import median_distance
 from torchkme.kernels import InverseMultiquadric, Kernel, stein_gram
-from torchkme.kernels._arguments import kernel_or_default, resolved
+from torchkme.kernels._arguments import check_order, kernel_or_default, resolved
 from torchkme.significance._candidates import column_units, random_points, warn_if_blind
 from torchkme.significance._result import Null, PermutationResult, bandwidth_of, fused
 from torchkme.significance._serial import check_block, dependence_of
@@ -59,7 +60,8 @@ def goodness_of_fit_test(
         >>> goodness_of_fit_test(torch.randn(300, 2) + 0.5, lambda x: -x).pvalue
         0.001
     """
-    given = as_floating(as_tensor(x, "x")).detach()
+    given = as_tensor(x, "x")
+    given, columns = as_floating(given).detach(), columns_of(given)
     sample = Rows(given, "x", 2)
     with torch.enable_grad():  # the score may differentiate a log-density
         gradients = score(given.clone()) if callable(score) else score
@@ -79,7 +81,7 @@ def goodness_of_fit_test(
         kernels: list[Kernel] = [InverseMultiquadric(scale) for scale in _SCALES]
         bandwidths = [(units * scale).squeeze(0).tolist() for scale in _SCALES]
     else:
-        kernels = [resolved(kernel_or_default(kernel), x)]
+        kernels = [resolved(check_order(kernel_or_default(kernel), columns), x)]
         bandwidths = [bandwidth_of(kernels[0])]
         warn_if_blind(kernels[0], [sample])
     with progress_bar("Goodness of fit", progress) as bar, torch.autocast(x.device.type, enabled=False):

@@ -11,7 +11,7 @@ from torchkme._columns import columns_of, in_order
 from torchkme._inputs import ArrayLike, as_floating, as_sample, as_tensor, check_same_device
 from torchkme.gram import Group, reducer_for
 from torchkme.kernels import Kernel, stein_gram
-from torchkme.kernels._arguments import kernel_or_default
+from torchkme.kernels._arguments import check_order, kernel_or_default
 
 PointFunction: TypeAlias = Callable[[Tensor], Tensor]
 
@@ -52,7 +52,8 @@ def ksd2(
         )
     check_same_device(points, gradients, ("x", "score"))
     points, gradients = reducer.gather(x=points, score=gradients)
-    stein = stein_gram(kernel_or_default(kernel), as_sample(points, "x", 2 if unbiased else 1), gradients, reducer)
+    kernel = check_order(kernel_or_default(kernel), columns)
+    stein = stein_gram(kernel, as_sample(points, "x", 2 if unbiased else 1), gradients, reducer)
     return stein.average(distinct=unbiased).value(nonnegative=not unbiased)
 
 
