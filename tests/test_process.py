@@ -107,7 +107,9 @@ def test_forked_workers():
     torch.testing.assert_close(next(iter(loader)), expected)
 
 
-def test_ctrl_c_stops_a_long_reduction():
+def test_ctrl_c_stops_a_long_reduction(request):
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores the signal
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     hours_of_work = Gaussian(1.0)(torch.randn(10**7))
     threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
     with pytest.raises(KeyboardInterrupt):
