@@ -22,7 +22,8 @@ from torchkme.kernels._arguments import check_resolved, frozen
 _CPU_FEATURE_ELEMENTS = 2**20  # features held at once: within the cache, or enough to fill a GPU
 _DEVICE_FEATURE_ELEMENTS = 2**24
 _ORIGIN_ROWS = 5
-_BLOCK_ENTRIES = 2**22  # of the frequencies, in float64 at a time
+_BLOCK_ENTRIES = 2**22  # of the frequencies, in one sweep
+_FLOAT64_ENTRIES = 2**18  # of them widened at a time; larger temporaries would fragment the heap
 _MOST_FLOAT32_ENTRIES = 2**25  # more frequencies are held in bfloat16
 
 
@@ -130,7 +131,8 @@ class FourierSketch(Sketch):
         shape = self.width // 2, dimension
         dtype = torch.float32 if math.prod(shape) <= _MOST_FLOAT32_ENTRIES else torch.bfloat16
         check_fits("The frequencies", shape, dtype, "Use fewer features, or fewer columns.")
-        frequencies, mass, rows = torch.empty(shape, dtype=dtype, device=self.device), 0.0, _block_rows(dimension)
+        frequencies, mass = torch.empty(shape, dtype=dtype, device=self.device), 0.0
+        rows = _block_rows(dimension, _FLOAT64_ENTRIES)
         draws = frequency_blocks(self.kernel, dimension, shape[0], rows, int(self.state["seed"]))
         for block, (values, weights) in zip(frequencies.split(rows), draws, strict=True):
             block.copy_(values)
@@ -183,8 +185,9 @@ class FourierSketch(Sketch):
 
     def _blocks(self, origin: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """Some frequencies at a time in the origin's dtype, with the float64 phases of the origin."""
+        wide, rows = origin.double(), _block_rows(self.dimension, _FLOAT64_ENTRIES)
         for block in self.state["frequencies"].split(_block_rows(self.dimension)):
-            yield block.to(origin.dtype), block.double() @ origin.double()
+            yield block.to(origin.dtype), torch.cat([part.double() @ wide for part in block.split(rows)])
 
     def _settings(self) -> dict[str, Any]:
         return super()._settings() | {"features": self.width}
@@ -206,8 +209,8 @@ class FourierSketch(Sketch):
         check_shapes({name: (state[name], axes[name]) for name in axes}, d=dimension)
 
 
-def _block_rows(dimension: int) -> int:
-    return max(1, _BLOCK_ENTRIES // dimension)
+def _block_rows(dimension: int, entries: int = _BLOCK_ENTRIES) -> int:
+    return max(1, entries // dimension)
 
 
 class NystromSketch(Sketch):
