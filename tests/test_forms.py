@@ -131,6 +131,11 @@ def test_a_score_needs_the_columns_in_the_kernels_order(call):
         call(frame(X)[list("cab")], torch.neg, Gaussian("median_per_feature").resolve(frame(X)))
 
 
+@pytest.mark.parametrize("call", [kme.ksd2, lambda x, score: outcome(kme.goodness_of_fit_test(x, score, generator=0))])
+def test_a_frame_of_scores_is_matched_by_name(call):
+    assert_close(call(frame(X), frame(-X)[list("cab")]), call(X, -X))
+
+
 def test_names_are_saved_with_a_fit():
     layer = nn.KernelRidge()
     layer.load_state_dict(nn.KernelRidge().fit(frame(X), TARGET).state_dict())

@@ -51,7 +51,7 @@ def test_fit_is_valid_on_a_markov_chain_and_finds_a_wrong_one():
 def test_fit_refuses_bad_input():
     x = torch.randn(300, 2)
     for message, arguments in {
-        r"score must give.*\(300, 2\), got \(300, 1\)": (x, x[:, 0]),
+        r"score must give.*\(300, 2\) of x, got \(300,\)": (x, x[:, 0]),
         "score holds 600 NaN": (x, x * math.nan),
         "twice differentiable": (x, -x, Laplace()),
         "at least 2": (x[:1], -x[:1]),

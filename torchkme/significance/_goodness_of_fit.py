@@ -2,19 +2,7 @@
 
 import torch
 
-from torchkme._columns import columns_of
-from torchkme._inputs import (
-    ArrayLike,
-    Randomness,
-    as_floating,
-    as_sample,
-    as_tensor,
-    check_count,
-    check_finite,
-    check_same_device,
-    numpy_generator,
-    working_dtype,
-)
+from torchkme._inputs import ArrayLike, Randomness, check_count, check_finite, numpy_generator, working_dtype
 from torchkme._out_of_core.rows import Rows
 from torchkme._progress import progress_bar
 from torchkme.gram import median_distance
@@ -24,7 +12,7 @@ from torchkme.significance._candidates import column_units, random_points, warn_
 from torchkme.significance._result import Null, PermutationResult, bandwidth_of, fused
 from torchkme.significance._serial import check_block, dependence_of
 from torchkme.significance._signs import signed_block_and_gap, signed_draws
-from torchkme.statistics._ksd import PointFunction
+from torchkme.statistics._ksd import PointFunction, points_and_scores
 
 _SCALES = (1.0, 0.25)  # of the median; the kernel's heavy tails cover what lies between and beyond
 
@@ -60,15 +48,11 @@ def goodness_of_fit_test(
         >>> goodness_of_fit_test(torch.randn(300, 2) + 0.5, lambda x: -x).pvalue
         0.001
     """
-    given = as_tensor(x, "x")
-    given, columns = as_floating(given).detach(), columns_of(given)
-    sample = Rows(given, "x", 2)
-    with torch.enable_grad():  # the score may differentiate a log-density
-        gradients = score(given.clone()) if callable(score) else score
-    x, scores = sample[:], as_floating(as_sample(gradients, "score")).detach()
-    if scores.shape != x.shape:
-        raise ValueError(f"score must give one gradient per row, of shape {tuple(x.shape)}, got {tuple(scores.shape)}.")
-    check_same_device(x, scores, ("x", "score"))
+    with torch.enable_grad():  # the score may differentiate a log-density, in a copy of its own
+        on_copy = (lambda points: score(points.detach().clone())) if callable(score) else score
+        x, scores, columns = points_and_scores(x, on_copy)
+    sample = Rows(x, "x", 2)
+    x, scores = sample[:], scores.detach()
     check_finite(x=x, score=scores)
     draws, random = 1 + check_count(permutations, "permutations"), numpy_generator(generator)
     block, gap = check_block(block, len(x), 2), 0

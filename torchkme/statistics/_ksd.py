@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchkme._autograd import is_transformed
-from torchkme._columns import columns_of, in_order
+from torchkme._columns import Columns, columns_of, in_order
 from torchkme._inputs import ArrayLike, as_floating, as_sample, as_tensor, check_same_device
 from torchkme.gram import Group, reducer_for
 from torchkme.kernels import Kernel, stein_gram
@@ -41,6 +41,15 @@ def ksd2(
         tensor(1.)
     """
     reducer = reducer_for(distributed, group)
+    points, gradients, columns = points_and_scores(x, score)
+    points, gradients = reducer.gather(x=points, score=gradients)
+    kernel = check_order(kernel_or_default(kernel), columns)
+    stein = stein_gram(kernel, as_sample(points, "x", 2 if unbiased else 1), gradients, reducer)
+    return stein.average(distinct=unbiased).value(nonnegative=not unbiased)
+
+
+def points_and_scores(x: ArrayLike, score: PointFunction | ArrayLike) -> tuple[Tensor, Tensor, Columns]:
+    """Both as (n, d) tensors with their columns in one order, and the names of those."""
     x = as_tensor(x, "x")
     columns, x = columns_of(x), as_floating(x)
     scores = as_floating(in_order(as_tensor(score(x) if callable(score) else score, "score"), columns, "score", "x"))
@@ -51,10 +60,7 @@ def ksd2(
             "For a log-density, use torchkme.nn.KSDLoss(log_density=...)."
         )
     check_same_device(points, gradients, ("x", "score"))
-    points, gradients = reducer.gather(x=points, score=gradients)
-    kernel = check_order(kernel_or_default(kernel), columns)
-    stein = stein_gram(kernel, as_sample(points, "x", 2 if unbiased else 1), gradients, reducer)
-    return stein.average(distinct=unbiased).value(nonnegative=not unbiased)
+    return points, gradients, columns
 
 
 def score_of(log_density: PointFunction, x: Tensor) -> Tensor:
