@@ -18,6 +18,11 @@ def named(fresh: Tensor, columns: Columns) -> Tensor:
     return fresh
 
 
+def named_copy(sample: Tensor) -> Tensor:
+    """For a result that holds the sample, and must not change if the caller reuses its buffer."""
+    return named(sample.clone(), columns_of(sample))
+
+
 def in_order(sample: Tensor, columns: Columns, name: str, other: str = "the data given before") -> Tensor:
     """The sample with its columns in that order. Without a shared name, they go by position."""
     if columns is None or (places := places_of(columns_of(sample), columns, name, other)) is None:

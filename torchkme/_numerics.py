@@ -14,6 +14,11 @@ def clamp_rounding(value: Tensor) -> Tensor:
     return value - value.detach().clamp(max=0)
 
 
+def with_bad_rows(values: Tensor, points: Tensor) -> Tensor:
+    """NaN in each row whose point is not finite, or an infinite point would pass as a far one."""
+    return values + (points.detach() * 0).sum(1, keepdim=True) if points.is_floating_point() else values
+
+
 def nearest_power_of_two(size: Tensor) -> Tensor:
     """A constant unit in float32's range, by which division is exact. It is 1 for a size that is 0 or not finite."""
     return size.detach().log2().nan_to_num(0, 0, 0).round().clamp(-126, 126).exp2()

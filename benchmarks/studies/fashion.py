@@ -9,8 +9,12 @@ import torch
 from torch import Tensor
 
 
-def add_folder_argument(parser: argparse.ArgumentParser) -> None:
+def training_options(description: str | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("folder", type=Path, help="holds Fashion-MNIST's four .gz files")
+    parser.add_argument("--steps", type=int, default=3000)
+    parser.add_argument("--seeds", type=int, default=3)
+    return parser.parse_args()
 
 
 def load(folder: Path, part: str) -> tuple[Tensor, Tensor]:

@@ -53,11 +53,7 @@ def covered(points: Tensor, by: Tensor) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    fashion.add_folder_argument(parser)
-    parser.add_argument("--steps", type=int, default=3000)
-    parser.add_argument("--seeds", type=int, default=3)
-    options = parser.parse_args()
+    options = fashion.training_options(__doc__)
     torch.manual_seed(0)
     print("| Data | Scales | Precision | Recall |\n|---|---|---|---|")
     for name, rows, held_out, last in list(data_sets(options)):

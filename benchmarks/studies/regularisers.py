@@ -4,7 +4,6 @@ A random half of the images become ``0.7 x + 0.15``. A 784-128-32 network learns
 32 features independent of that choice. A linear probe then tries to read the choice from held-out features.
 """
 
-import argparse
 from collections.abc import Callable
 
 import torch
@@ -62,11 +61,7 @@ def outcome(
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    fashion.add_folder_argument(parser)
-    parser.add_argument("--steps", type=int, default=3000)
-    parser.add_argument("--seeds", type=int, default=3)
-    options = parser.parse_args()
+    options = fashion.training_options(__doc__)
     train, test = fashion.load(options.folder, "train"), fashion.load(options.folder, "t10k")
     print("| Penalty | Weight | Lowest accuracy | Mean accuracy of the probe |\n|---|---|---|---|")
     for name, (make, weights) in PENALTIES.items():

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchkme._columns import Columns, columns_of, places_of
 from torchkme._conversion import is_loader
-from torchkme._inputs import ArrayLike, as_comparable, as_sample, check_same_device
+from torchkme._inputs import ArrayLike, as_comparable, as_sample, check_finite, check_same_device
 from torchkme._text import is_text
 
 Batches: TypeAlias = ArrayLike | Iterable[Any]
@@ -98,6 +98,19 @@ def check_alike(x: Rows, y: Rows, axis: int) -> None:
     if x.shape[axis] != y.shape[axis]:
         what = ("rows", "columns")[axis]
         raise ValueError(f"x and y must have the same number of {what}, got shapes {x.shape} and {y.shape}.")
+
+
+def check_cells(*samples: Rows) -> None:
+    """Reads the samples through, to name the one that holds a NaN or an infinity."""
+    for sample in samples:
+        for chunk in sample.chunks(sample.device):
+            check_finite(**{sample.name: chunk})
+
+
+def random_rows(samples: Sequence[Rows], count: int, random: np.random.Generator) -> np.ndarray:
+    """So many distinct rows of the concatenated samples, or all of them."""
+    total = sum(map(len, samples))
+    return random.choice(total, min(count, total), replace=False)
 
 
 def pooled_rows(samples: Sequence[Rows], rows: np.ndarray) -> Tensor:

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from torchkme._columns import Columns, places_of
-from torchkme._inputs import ArrayLike, check_finite, check_fits, working_dtype
-from torchkme._out_of_core.rows import Rows, spans
+from torchkme._inputs import ArrayLike, check_fits, working_dtype
+from torchkme._numerics import with_bad_rows
+from torchkme._out_of_core.rows import Rows, check_cells, spans
 from torchkme._state import LocalState, Saved, check_shapes, off_meta
 from torchkme._text import check_not_text
 from torchkme.features import NystromFeatures
@@ -234,9 +235,7 @@ class NystromSketch(Sketch):
         return self.nystrom.landmarks.shape[1]
 
     def features(self, points: Tensor, spare: int = 0) -> Tensor:
-        features = self.nystrom.gram(points) @ self.nystrom.whitening
-        if points.is_floating_point():
-            features += (points * 0).sum(1, keepdim=True)  # or an infinite point would pass as a far one
+        features = with_bad_rows(self.nystrom.gram(points) @ self.nystrom.whitening, points)
         return torch.nn.functional.pad(features, (0, spare)) if spare else features
 
 
@@ -250,7 +249,5 @@ def sketch_of(kernel: Kernel, features: int, seed: int, landmarks: ArrayLike | N
 def check_sums(sums: Tensor, *samples: Rows) -> None:
     """Bad cells show in their sums, so clean data is never read twice."""
     if not math.isfinite(sums.sum()):
-        for sample in samples:
-            for chunk in sample.chunks(sample.device):
-                check_finite(**{sample.name: chunk})
+        check_cells(*samples)
         raise ValueError("The points overflow when divided by the bandwidth. Rescale them, or use float64.")

@@ -56,7 +56,7 @@ class Embedding(Element):
 
     def __init__(self, kernel: Kernel | None, atoms: ArrayLike, weights: ArrayLike | None = None) -> None:
         kernel = kernel_or_default(kernel)
-        self.atoms = without_half(as_sample(kernel.ordered(atoms, "atoms"), "atoms"))
+        self.atoms = without_half(kernel.ordered(atoms, "atoms"))
         n, is_weighted = self.atoms.shape[0], weights is not None
         if weights is None:
             weights = torch.full((n,), 1 / n, dtype=working_dtype(self.atoms), device=self.atoms.device)
@@ -123,7 +123,7 @@ class Embedding(Element):
 
     def __call__(self, points: ArrayLike) -> Tensor:
         """The function's values at (m, d) points, of shape (m,) or (batch, m)."""
-        gram = self.kernel(*as_comparable(self.kernel.ordered(points, "points"), self.atoms, ("points", "atoms"), 0))
+        gram = self.kernel(*as_comparable(self.kernel.ordered(points, "points", 0), self.atoms, ("points", "atoms"), 0))
         return (gram @ self.weights.t()).t()
 
     def expect(self, g: Observable | None = None) -> Tensor:
@@ -298,11 +298,8 @@ class Herd(Embedding):
     @staticmethod
     def of(target: Element, count: int, candidates: ArrayLike, magnitude: Tensor) -> "Herd":
         """Herds any element whose weights' absolute values sum to ``magnitude``."""
-        count, candidates, kernel = (
-            check_count(count, "count"),
-            as_sample(target.kernel.ordered(candidates, "candidates"), "candidates"),
-            target.kernel,
-        )
+        count, kernel = check_count(count, "count"), target.kernel
+        candidates = kernel.ordered(candidates, "candidates")
         check_finite(candidates=candidates)
         with torch.no_grad():
             if not (target.mass > _NO_MASS * magnitude).all():
@@ -363,6 +360,6 @@ def _joinable(sample: Tensor, kernel: Kernel | None, name: str) -> tuple[Tensor,
     """Text must stand beside floats, so each code becomes two numbers that float32 holds exactly."""
     kernel = kernel_or_default(kernel, name, own=True)
     if not (is_text(sample) and isinstance(kernel := kernel.for_text(), Delta)):
-        return check_not_text(as_sample(kernel.ordered(sample, name), name)), kernel
+        return check_not_text(kernel.ordered(sample, name)), kernel
     codes = sample.long()
     return (torch.cat([codes, codes >> 24], 1) & 0xFFFFFF).float(), kernel

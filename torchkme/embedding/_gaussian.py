@@ -138,7 +138,7 @@ class GaussianEmbedding(Element):
 
     def _comparable(self, points: ArrayLike, name: str) -> Tensor:
         return as_comparable(
-            self.kernel.ordered(points, name), self._groups[0].means.flatten(0, -2), (name, "mean"), 0
+            self.kernel.ordered(points, name, 0), self._groups[0].means.flatten(0, -2), (name, "mean"), 0
         )[0]
 
     def _groups_of(self, other: Any) -> list[_Group]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchkme._columns import columns_of, named
+from torchkme._columns import named_copy
 from torchkme._inputs import ArrayLike, as_sample, check_finite, check_fits, check_rank, to_widest, working_dtype
 from torchkme._numerics import safe_sqrt
 from torchkme.embedding._embedding import Embedding
@@ -75,7 +75,7 @@ def mercer(kernel: Kernel | None, x: ArrayLike, rank: int, weights: ArrayLike | 
         >>> mercer(Gaussian(1.0), torch.randn(50_000), rank=3).eigenvalues.round(decimals=2)
         tensor([0.6200, 0.2400, 0.0900])
     """
-    measure = Embedding(kernel, _own_copy(x), weights)
+    measure = Embedding(kernel, named_copy(as_sample(x, "x")), weights)
     if measure.batch_shape or not measure.kernel.is_positive_definite:
         raise ValueError(f"mercer needs a positive definite kernel and one weight per row, got {measure}.")
     if weights is not None and not (present := measure.weights != 0).all() and present.any():
@@ -92,7 +92,7 @@ def kernel_pca(kernel: Kernel | None, x: ArrayLike, rank: int) -> KernelPCA:
         >>> kernel_pca(Gaussian(1.0), torch.randn(1000, 3), rank=2).transform(torch.randn(5, 3)).shape
         torch.Size([5, 2])
     """
-    sample = Embedding(kernel, _own_copy(x))
+    sample = Embedding(kernel, named_copy(as_sample(x, "x")))
     if not sample.kernel.is_conditionally_positive:
         raise ValueError(f"kernel_pca needs a positive definite kernel, or Energy(), got {kernel}.")
     values, vectors, roots = _weighted_eigenpairs(sample, rank, centred=True)
@@ -103,12 +103,6 @@ def kernel_pca(kernel: Kernel | None, x: ArrayLike, rank: int) -> KernelPCA:
     rows = spread_rows(min(n, _ANCHORS), n, scores.device)
     offsets = (components(sample.atoms[rows]).T - scores[rows]).mean(0)
     return KernelPCA(values.to(dtype), components, scores.to(dtype), offsets)
-
-
-def _own_copy(x: ArrayLike) -> Tensor:
-    """The result holds the sample, and must not change if the caller reuses its buffer."""
-    sample = as_sample(x, "x")
-    return named(sample.clone(), columns_of(sample))
 
 
 def _weighted_eigenpairs(measure: Embedding, rank: int, centred: bool) -> tuple[Tensor, Tensor, Tensor]:

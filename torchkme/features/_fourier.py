@@ -14,7 +14,6 @@ from torch import Tensor
 from torchkme._inputs import (
     ArrayLike,
     Randomness,
-    as_sample,
     check_count,
     check_fits,
     check_same_device,
@@ -136,7 +135,7 @@ class RandomFourierFeatures(Stateful):
         return _spectrum(self.kernel, self.directions, self.precisions, self.shares)
 
     def forward(self, x: ArrayLike) -> Tensor:
-        x = check_not_text(as_sample(self.kernel.ordered(x, "x"), "x", min_rows=0), "x")
+        x = check_not_text(self.kernel.ordered(x, "x", min_rows=0), "x")
         # With the phases, and their cosines and sines before they are joined.
         check_fits("The features", (x.shape[0], 5 * len(self.shares)), working_dtype(x), "Transform the rows in parts.")
         check_same_device(x, self.directions, ("x", "the feature map"))

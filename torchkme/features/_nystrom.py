@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchkme._inputs import ArrayLike, Randomness, as_sample, check_count, check_finite, check_fits, numpy_generator
+from torchkme._inputs import ArrayLike, Randomness, check_count, check_finite, check_fits, numpy_generator
 from torchkme._state import Saved, Stateful, check_shapes, off_meta
 from torchkme.gram import LazyGram
 from torchkme.kernels import Kernel
@@ -46,7 +46,7 @@ class NystromFeatures(Stateful):
     def __init__(self, kernel: Kernel | None, landmarks: ArrayLike) -> None:
         super().__init__()
         kernel = kernel_or_default(kernel)
-        landmarks = as_sample(kernel.ordered(landmarks, "landmarks"), "landmarks")
+        landmarks = kernel.ordered(landmarks, "landmarks")
         check_finite(landmarks=landmarks)
         check_fits("The landmarks' Gram matrix", (len(landmarks),) * 2, torch.float64, "Use fewer landmarks.")
         self.kernel = check_frozen(frozen(kernel.resolve(landmarks)), landmarks)
@@ -63,7 +63,7 @@ class NystromFeatures(Stateful):
         cls, kernel: Kernel | None, x: ArrayLike, count: int, generator: Randomness = None
     ) -> "NystromFeatures":
         """Takes ``count`` random rows of x as landmarks, or all if there are fewer, and a median on x."""
-        x = as_sample(kernel_or_default(kernel).ordered(x, "x"), "x")
+        x = kernel_or_default(kernel).ordered(x, "x")
         rows = numpy_generator(generator).choice(len(x), min(check_count(count, "count"), len(x)), replace=False)
         return cls(kernel_or_default(kernel).resolve(x), x[torch.from_numpy(rows)])
 

@@ -92,12 +92,12 @@ class Kernel(Stateful):
                 "k(x, y) needs a fixed bandwidth, or each block of a matrix would get its own median. "
                 "Use k.resolve(x, y)(x, y), or give the kernel a number."
             )
-        samples = as_comparable(self.ordered(x, "x"), self.ordered(y, "y"), min_rows=0)
+        samples = as_comparable(self.ordered(x, "x", 0), self.ordered(y, "y", 0), min_rows=0)
         return LazyGram(self.blocks(*samples)(0, 1), self.is_positive_definite, LOCAL)
 
-    def ordered(self, sample: ArrayLike, name: str) -> ArrayLike:
-        """A frame's columns in the order of :attr:`columns`. Any other sample stays as it is."""
-        return sample if self.columns is None else in_order(as_sample(sample, name, 0), self.columns, name)
+    def ordered(self, sample: ArrayLike, name: str, min_rows: int = 1) -> Tensor:
+        """A sample as an (n, d) tensor, with a frame's columns in the order of :attr:`columns`."""
+        return in_order(as_sample(sample, name, min_rows), self.columns, name)
 
     def for_text(self) -> "Kernel":
         """The kernel that takes this one's place on text labels: ``Delta()`` for a default, else itself."""

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torchkme._autograd import under_torch_func
-from torchkme._columns import columns_of, named
+from torchkme._columns import named_copy
 from torchkme._inputs import ArrayLike, as_paired, as_tensor, check_finite
 from torchkme._state import Saved, Stateful, check_shapes, reusable
 from torchkme.kernels import Kernel
@@ -166,7 +166,7 @@ class FittedModule(Stateful, Generic[_State]):
                 raise TypeError(f"context must be a tuple of what fit takes, got {type(context).__name__}.")
             # The caller may reuse its buffers, or step its optimiser, before it reads the result.
             tensors = self._parse(*context)
-            state = self._solve(**{name: named(part.clone(), columns_of(part)) for name, part in tensors.items()})
+            state = self._solve(**{name: named_copy(part) for name, part in tensors.items()})
             for name, kernel in list(state.named_children()) if self.has_lazy_results else ():
                 state.add_module(name, as_of_now(kernel))  # type: ignore[arg-type]
             return state

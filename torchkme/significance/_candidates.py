@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchkme._inputs import check_finite, to_widest, working_dtype
-from torchkme._out_of_core.rows import Rows, pooled_rows, spans
+from torchkme._inputs import to_widest, working_dtype
+from torchkme._out_of_core.rows import Rows, check_cells, pooled_rows, random_rows, spans
 from torchkme._text import is_text
 from torchkme.features import is_stationary
 from torchkme.gram import median_distance, spread_rows
@@ -113,13 +113,10 @@ def ladder_for(samples: Sequence[Rows], random: np.random.Generator, rungs: int,
 
 def random_points(samples: Sequence[Rows], random: np.random.Generator) -> Tensor:
     """Rows of the pooled samples in a random order, in the widest dtype."""
-    total = sum(map(len, samples))
-    rows = np.sort(random.choice(total, min(total, _UNIT_ROWS), replace=False))
+    rows = np.sort(random_rows(samples, _UNIT_ROWS, random))
     points = to_widest(pooled_rows(samples, rows))
     if not points.isfinite().all():
-        for sample in samples:
-            for chunk in sample.chunks(sample.device):
-                check_finite(**{sample.name: chunk})
+        check_cells(*samples)
     return points[torch.from_numpy(random.permutation(len(points)))]
 
 

@@ -23,7 +23,7 @@ from torchkme.kernels import Gaussian, Kernel, Linear
 from torchkme.kernels._arguments import resolved, solvable
 from torchkme.significance._candidates import warn_if_blind
 from torchkme.significance._independence import independence_test
-from torchkme.significance._result import Null, PermutationResult, bandwidth_of, fused
+from torchkme.significance._result import Null, PermutationResult, bandwidth_of, ranked
 from torchkme.significance._serial import check_block, dependence_of, joint_dependence
 from torchkme.significance._signs import signed_block_and_gap, signed_draws
 
@@ -110,7 +110,7 @@ def conditional_independence_test(
     # Both residuals miss the same directions, so their products vary less than the statistic does, by 1 - leverage.
     values[:, 1:] /= 1 - min(_mean_leverage(a, a_leverages), _mean_leverage(b, b_leverages))
     bandwidths = bandwidth_of(kernels[0]), bandwidth_of(kernels[1])
-    return fused("conditional HSIC", values, rounding, lambda _: bandwidths, Null("wild bootstraps", block))
+    return ranked("conditional HSIC", values, rounding, lambda _: bandwidths, Null("wild bootstraps", block))
 
 
 def _normal_scores(sample: Tensor) -> Tensor:

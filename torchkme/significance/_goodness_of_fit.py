@@ -9,7 +9,7 @@ from torchkme.gram import median_distance
 from torchkme.kernels import InverseMultiquadric, Kernel, stein_gram
 from torchkme.kernels._arguments import check_order, kernel_or_default, resolved
 from torchkme.significance._candidates import column_units, random_points, warn_if_blind
-from torchkme.significance._result import Null, PermutationResult, bandwidth_of, fused
+from torchkme.significance._result import Null, PermutationResult, bandwidth_of, ranked
 from torchkme.significance._serial import check_block, dependence_of
 from torchkme.significance._signs import signed_block_and_gap, signed_draws
 from torchkme.statistics._ksd import PointFunction, points_and_scores
@@ -71,4 +71,4 @@ def goodness_of_fit_test(
     with progress_bar("Goodness of fit", progress) as bar, torch.autocast(x.device.type, enabled=False):
         grams = [stein_gram(candidate, x, scores) for candidate in kernels]
         values, rounding = signed_draws(grams, block, gap, draws, random, bar.update)
-    return fused("KSD^2", values, rounding, bandwidths.__getitem__, Null("wild bootstraps", block))
+    return ranked("KSD^2", values, rounding, bandwidths.__getitem__, Null("wild bootstraps", block))

@@ -15,7 +15,7 @@ from torchkme.kernels import Kernel
 from torchkme.kernels._arguments import resolved
 from torchkme.significance._alignment import cheapest_alignment
 from torchkme.significance._candidates import Candidates, given_kernel, ladder_for, warn_if_blind
-from torchkme.significance._result import Null, PermutationResult, bandwidth_of, epsilon, fused
+from torchkme.significance._result import Null, PermutationResult, bandwidth_of, epsilon, ranked
 from torchkme.significance._serial import check_block, dependence_of, joint_dependence
 from torchkme.significance._shifts import CentredGrams, shifted_hsic_draws
 from torchkme.significance._shuffles import SCRATCH_ELEMENTS, block_orders
@@ -100,7 +100,7 @@ def independence_test(
         return bandwidth_of(left.kernels[best // len(right)]), bandwidth_of(right.kernels[best % len(right)])
 
     lead = max(1, (len(values) - 1) / 4)  # the medians keep a fifth of the weight, or the many fine pairs swamp them
-    return fused("HSIC" if features is None else "Sketched HSIC", values, rounding, bandwidths, null, lead)
+    return ranked("HSIC" if features is None else "Sketched HSIC", values, rounding, bandwidths, null, lead)
 
 
 def _given(kernel: Kernel | None, sample: Rows, features: int | None) -> Kernel | None:

@@ -53,7 +53,7 @@ class PermutationResult:
         )
 
 
-def fused(
+def ranked(
     name: str, values: Tensor, rounding: Tensor, bandwidth: Callable[[int], Any], null: Null, lead: float = 1
 ) -> PermutationResult:
     """The result for (kernels, 1 + draws) values, the observed first, each kernel's known to within its rounding.

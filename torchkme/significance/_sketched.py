@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from torchkme._inputs import check_count, check_finite, check_fits, working_dtype
-from torchkme._out_of_core.rows import Rows, pooled_rows, spans
+from torchkme._out_of_core.rows import Rows, pooled_rows, random_rows, spans
 from torchkme._out_of_core.sketches import Sketch, check_sums, sketch_of
 from torchkme._progress import Advance, part_of
 from torchkme.features import is_stationary
@@ -154,14 +154,9 @@ def _within_groups(
     return ((signs @ inner) * signs).sum(1).clamp_min(0) / (groups.size * len(contrasts)) ** 2
 
 
-def _random_rows(samples: Sequence[Rows], count: int, random: np.random.Generator) -> np.ndarray:
-    total = sum(map(len, samples))
-    return random.choice(total, min(count, total), replace=False)
-
-
 def _sketch(kernel: Kernel, samples: Sequence[Rows], features: int, random: np.random.Generator) -> Sketch:
     """Fourier features where the kernel has them, else Nystrom features on random pooled rows."""
-    rows = _random_rows(samples, check_count(features, "features"), random)
+    rows = random_rows(samples, check_count(features, "features"), random)
     landmarks = None if is_stationary(kernel) else pooled_rows(samples, rows)
     if landmarks is not None:
         check_sums(landmarks, *samples)

@@ -16,7 +16,7 @@ from torchkme.kernels import Kernel, RadialKernel
 from torchkme.kernels._arguments import resolved
 from torchkme.significance._blocks import block_and_gap, block_mmd_draws, block_splits, sides_for
 from torchkme.significance._candidates import Candidates, given_kernel, ladder_for, warn_if_blind
-from torchkme.significance._result import WORST_ROUNDING, Null, PermutationResult, bandwidth_of, epsilon, fused
+from torchkme.significance._result import WORST_ROUNDING, Null, PermutationResult, bandwidth_of, epsilon, ranked
 from torchkme.significance._serial import check_block
 from torchkme.significance._shuffles import SCRATCH_ELEMENTS, quadratic_forms, random_splits
 from torchkme.significance._sketched import sketched_mmd_draws
@@ -92,7 +92,7 @@ def two_sample_test(
                 values, rounding = sketched_mmd_draws(kernels, samples, sides, splits, features, random, bar.update)
     values = values.masked_fill(values.abs() <= rounding[:, None], 0)
     name, null = "MMD^2" if features is None else "Sketched MMD^2", Null("permutations", block)
-    return fused(name, values, rounding, lambda best: bandwidth_of(candidates.kernels[best]), null)
+    return ranked(name, values, rounding, lambda best: bandwidth_of(candidates.kernels[best]), null)
 
 
 def _by_bandwidth(kernel: Kernel) -> Sequence[Kernel]:

@@ -113,7 +113,7 @@ class DriftDetector(LocalState):
         if check_positive(mean_time, "mean_time") < 2 * window:
             raise ValueError(f"mean_time must be at least two windows, {2 * window} rows, got {mean_time}.")
         check_finite(reference=reference)
-        reference = as_sample(kernel.ordered(reference, "reference"), "reference")
+        reference = kernel.ordered(reference, "reference")
         kernel = check_frozen(frozen(kernel.resolve(reference)), reference)
         reference = reference.detach().clone(memory_format=torch.contiguous_format)
         sample, random = Rows(reference, "reference"), np.random.default_rng(seed)

@@ -57,10 +57,8 @@ class StreamingMMD(Stream):
         for side, values in enumerate((x, y)):
             for rows in () if values is None else batches_of(values, _SIDES[side]):
                 self._follow(rows.device)
-                sketch, totals = (
-                    (sketch if sketch.device == self.device else sketch.to(self.device)).for_rows(rows),
-                    totals.to(self.device),
-                )
+                sketch = (sketch if sketch.device == self.device else sketch.to(self.device)).for_rows(rows)
+                totals = totals.to(self.device)
                 for chunk in rows.chunks(self.device):
                     if half_life is None:
                         totals[side] += sketch.moments(chunk)

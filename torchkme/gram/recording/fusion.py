@@ -145,7 +145,7 @@ def _recorded(
         value = value.cast(dtype)
     if call.nonnegative:
         value = value.masked_fill(value <= 0, 0)
-    return Recipe(write(tape, operands, [value, *gradients], backend, is_small).run, wanted, differentiable)
+    return Recipe(write(tape, operands, [value, *gradients], backend, is_small), wanted, differentiable)
 
 
 def _differentiable(

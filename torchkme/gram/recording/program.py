@@ -6,7 +6,7 @@ Small problems on the C++ core run in NumPy, whose operations start four times a
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -16,10 +16,7 @@ from torchkme._backends import backend_for, get_backend
 from torchkme.gram.recording.recorder import Reduction
 from torchkme.gram.recording.symbols import Symbol, Tape
 
-
-class Program(NamedTuple):
-    run: Callable[[Sequence[Tensor]], Sequence[Tensor]]  # the operands -> the results
-    source: str
+Program: TypeAlias = Callable[[Sequence[Tensor]], Sequence[Tensor]]  # the operands -> the results
 
 
 def write(tape: Tape, operands: Sequence[Symbol], results: Sequence[Symbol], backend: str, is_small: bool) -> Program:
@@ -53,11 +50,11 @@ def write(tape: Tape, operands: Sequence[Symbol], results: Sequence[Symbol], bac
     exec(compile(source, "<torchkme program>", "exec"), namespace)
     # In arithmetic, NaN and inf must pass silently, as they do in torch.
     has_arithmetic = any(f" {operator} " in source for operator in ("+", "-", "*", "/", "**"))
-    run = namespace["program"]
-    return Program(partial(_quietly, run) if in_numpy and has_arithmetic else run, source)
+    run: Program = namespace["program"]
+    return partial(_quietly, run) if in_numpy and has_arithmetic else run
 
 
-def _quietly(run: Callable[[Sequence[Tensor]], Sequence[Tensor]], operands: Sequence[Tensor]) -> Sequence[Tensor]:
+def _quietly(run: Program, operands: Sequence[Tensor]) -> Sequence[Tensor]:
     with np.errstate(all="ignore"):
         return run(operands)
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from torchkme._inputs import ArrayLike, as_comparable, as_paired, check_count, working_dtype
+from torchkme._numerics import with_bad_rows
 from torchkme.features.leave_one_out import target_features
 from torchkme.gram import Group, LazyGram, Total, fused, reducer_for
 from torchkme.kernels import Kernel
@@ -35,10 +36,7 @@ class Residuals(State):
         at_y = self.kernel_y.forward(*as_comparable(y, self.landmarks, ("y", "the fitted y")))
         at_z = self.kernel_z.forward(*as_comparable(z, self.points, ("z", "the fitted z")))
         residuals = at_y @ self.whitening - at_z @ self.coefficients - self.intercept
-        for points in (y, z):
-            if points.is_floating_point():
-                residuals = residuals + (points.detach() * 0).sum(1, keepdim=True)  # or infinity would pass as far away
-        return residuals.to(working_dtype(y, z))
+        return with_bad_rows(with_bad_rows(residuals, y), z).to(working_dtype(y, z))
 
 
 class ConditionalIndependenceLoss(FittedModule[Residuals]):

@@ -36,9 +36,7 @@ class Reference(State):
     error: Annotated[Tensor, ""]
 
     def forward(self, x: ArrayLike, x_weights: ArrayLike | None, unbiased: bool, reducer: Reducer) -> Tensor:
-        x, atoms = as_comparable(
-            as_sample(self.kernel.ordered(x, "x"), "x", 1 + unbiased), self.atoms, ("x", "the reference")
-        )
+        x, atoms = as_comparable(self.kernel.ordered(x, "x", 1 + unbiased), self.atoms, ("x", "the reference"))
         given = None if x_weights is None else as_weights(x_weights, x, "x_weights", 1 + unbiased)
         Kxx, Kxy, _ = self.kernel.grams(x, atoms, None, reducer)
         own = self.unbiased_term if unbiased else self.biased_term

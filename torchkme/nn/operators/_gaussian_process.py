@@ -159,7 +159,7 @@ class GaussianProcess(FittedModule[_State]):
         """The process before any data. After a fit it has the fit's kernel; before, a median is taken on x_new."""
         x_new = as_sample(x_new, "x_new")
         kernel = as_of_now(resolved(self.kernel, x_new)) if self.fitted is None else self.fitted.kernel
-        return ProcessValues(kernel, as_sample(kernel.ordered(x_new, "x_new"), "x_new"), None, self.solver)
+        return ProcessValues(kernel, kernel.ordered(x_new, "x_new"), None, self.solver)
 
     def _solve(self, x: Tensor, y: Tensor) -> _State:
         kernel, noise = resolved(self.kernel, x), as_scalar(self.noise)

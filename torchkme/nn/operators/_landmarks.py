@@ -8,7 +8,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from torchkme._columns import columns_of, in_order
-from torchkme._inputs import ArrayLike, as_paired, as_sample, as_tensor, check_finite, working_dtype
+from torchkme._inputs import ArrayLike, as_paired, as_tensor, check_finite, working_dtype
 from torchkme._state import reusable
 from torchkme.kernels import Kernel
 from torchkme.kernels._arguments import resolved
@@ -66,19 +66,16 @@ def fit_chunks(
     pairs = _checked(tqdm(chunks, desc="Chunks") if solver.progress else chunks)
     if (first := next(pairs, None)) is None:
         raise ValueError("chunks must hold at least one row, got none.")
-    kernel = resolved(kernel, as_sample(kernel.ordered(first[0], "x"), "x"))  # which notes any column names
-    landmarks, shape, dtype = (
-        solver.landmarks_for(as_sample(kernel.ordered(first[0], "x"), "x")),
-        first[1].shape[1:],
-        working_dtype(*first),
-    )
+    head = kernel.ordered(first[0], "x")
+    kernel = resolved(kernel, head)  # which notes any column names
+    landmarks, shape, dtype = solver.landmarks_for(head), first[1].shape[1:], working_dtype(*first)
     equations = NormalEquations(kernel, landmarks, ridge, center, solver)
     origin = first[1][0].reshape(-1).to(equations.wide) * center  # sums about it lose fewer digits
     total, right = torch.zeros_like(origin), origin.new_zeros(len(landmarks), len(origin))
     for x, y in chain([first], pairs):
         if y.shape[1:] != shape:
             raise ValueError(f"y must keep rows of shape {tuple(shape)}, got a chunk of shape {tuple(y.shape)}.")
-        x, y = as_sample(kernel.ordered(x, "x"), "x"), in_order(y, columns_of(first[1]), "y")
+        x, y = kernel.ordered(x, "x"), in_order(y, columns_of(first[1]), "y")
         targets = y.reshape(len(y), -1).to(equations.wide) - origin
         right += kernel(landmarks, x) @ targets
         total += targets.sum(0)

@@ -58,7 +58,7 @@ class FunctionState(State):
 
 def as_query(kernel: Kernel, x: ArrayLike, points: Tensor, name: str) -> Tensor:
     """Any number of rows from the space of the training points, with their columns in the same order."""
-    return as_comparable(kernel.ordered(x, name), points[:1], (name, "a training row"), min_rows=0)[0]
+    return as_comparable(kernel.ordered(x, name, 0), points[:1], (name, "a training row"), min_rows=0)[0]
 
 
 def cross_gram(kernel: Kernel, x: ArrayLike, points: Tensor, name: str) -> LazyGram:
