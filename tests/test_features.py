@@ -120,3 +120,18 @@ def test_pivoted_cholesky_stops_at_its_tolerance():
 def test_bad_input(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_fourier_phases_keep_their_digits_under_a_lowered_matmul_precision(device):
+    x = 30 * torch.randn(64, 48, device=device)
+    features = RandomFourierFeatures(kernels.Gaussian(8.0), 48, 256).to(device)
+    frequencies, weights = features.spectrum()
+    phases = x.double() @ frequencies.T
+    expected = torch.cat([phases.cos(), phases.sin()], 1) * weights[0].sqrt()
+    torch.set_float32_matmul_precision("medium")
+    try:
+        result = features(x)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert result.dtype == torch.float32
+    torch.testing.assert_close(result.double(), expected, atol=2e-6, rtol=0)

@@ -13,8 +13,9 @@ from torch.testing import assert_close
 
 from tests import oracle
 from torchkme import Embedding
+from torchkme.features import _transfer
 from torchkme.kernels import Delta, Energy, Gaussian, Laplace, Linear
-from torchkme.nn.operators import _koopman, _koopman_estimates
+from torchkme.nn.operators import _koopman
 from torchkme.nn.operators._koopman import Koopman
 from torchkme.solvers import ConjugateGradient, Nystrom
 
@@ -61,7 +62,7 @@ def test_every_path_is_the_dense_formula(path, rank, monkeypatch, device):
     if path == "matrix-free":
         monkeypatch.setattr(_koopman, "_MOST_CENTRES", 8)
     if path == "chunks":
-        monkeypatch.setattr(_koopman_estimates, "_CHUNK_ENTRIES", 1000)
+        monkeypatch.setattr(_transfer, "_CHUNK_ENTRIES", 1000)
     states, z = spiral(122).to(device), randn(5, 2).to(device)
     x, y, solver = states[:-2], states[2:], Nystrom(states) if path == "landmarks" else None
     model = Koopman(Gaussian(1.0), ridge=1e-3, rank=rank, lag=2, solver=solver).fit(states)

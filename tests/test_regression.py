@@ -7,10 +7,9 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 from tests import oracle
-from torchkme.features import leave_one_out
+from torchkme.features import _landmark_regression, leave_one_out
 from torchkme.kernels import Gaussian, Laplace, Linear
 from torchkme.nn import GaussianProcess, KernelMachine, KernelRidge
-from torchkme.nn.operators import _landmarks
 from torchkme.solvers import Cholesky, ConjugateGradient, ConvergenceError, Nystrom
 
 each_centring = pytest.mark.parametrize("center", [True, False])
@@ -118,7 +117,7 @@ def test_iterating_on_landmarks_reaches_the_direct_solution(center, monkeypatch,
     x, y, _ = data(20_000, 3, torch.float32, device)
     y, model = torch.stack([y + 3, 0 * y], 1), KernelRidge(ridge=1e-6, center=center, solver=Nystrom(60))
     direct = model.fit(x, y)(x)
-    monkeypatch.setattr(_landmarks, "pays_to_iterate", lambda *sizes: True)
+    monkeypatch.setattr(_landmark_regression, "pays_to_iterate", lambda *sizes: True)
     assert (model.fit(x, y)(x) - direct).norm() < 2e-4 * direct.norm()
     assert 0 < model.solver.report.iterations < 30  # over two rounds of refinement
     assert torch.equal(model(x), model.float()(x))

@@ -191,7 +191,8 @@ def test_usual_forms_of_input(solver):
     results.append(Gaussian(4.0)(x.numpy()).solve(b.numpy().T, np.float32(1), solver()))
     for result in results:
         torch.testing.assert_close(result, expected, atol=2e-3, rtol=0)
-    assert Delta()(torch.arange(5)).solve([1, 2, 3, 4, 5], solver=solver()).tolist() == pytest.approx([1, 2, 3, 4, 5])
+    solution = Delta()(torch.arange(5)).solve([1, 2, 3, 4, 5], solver=solver(1e-7))
+    assert solution.tolist() == pytest.approx([1, 2, 3, 4, 5])
     assert Gaussian(1.0)([0.0]).solve([4.0], 1, solver()).item() == pytest.approx(2)
 
 

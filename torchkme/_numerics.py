@@ -1,6 +1,9 @@
 """Where rounding, roots and the range of float32 need care."""
 
+import torch
 from torch import Tensor
+
+from torchkme._inputs import to_widest
 
 
 def safe_sqrt(squared: Tensor) -> Tensor:
@@ -27,3 +30,13 @@ def nearest_power_of_two(size: Tensor) -> Tensor:
 def is_moderate(size: float) -> bool:
     """Whether lengths of this size need no unit: their fourth powers are well within float32's range."""
     return 1e-6 < size < 1e6
+
+
+def precise_matmul(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
+    """``left @ right`` to the digits of their dtype, under autocast and a lowered float32 matmul precision too."""
+    library = torch.backends.mkldnn if left.is_cpu else torch.backends.cuda
+    with torch.autocast(left.device.type, enabled=False):
+        if library.matmul.fp32_precision not in ("tf32", "bf16"):
+            return torch.matmul(left, right, out=out)
+        product = to_widest(left) @ to_widest(right)
+    return product.to(left.dtype) if out is None else out.copy_(product)

@@ -14,8 +14,7 @@ from torchkme._numerics import with_bad_rows
 from torchkme._out_of_core.rows import Rows, check_cells, spans
 from torchkme._state import LocalState, Saved, check_shapes, off_meta
 from torchkme._text import check_not_text
-from torchkme.features import NystromFeatures
-from torchkme.features._fourier import check_stationary, frequency_blocks, frequency_count
+from torchkme.features import NystromFeatures, check_stationary, frequency_blocks, frequency_count, waves
 from torchkme.gram import fourier_sums
 from torchkme.kernels import Kernel
 from torchkme.kernels._arguments import check_resolved, frozen
@@ -144,17 +143,13 @@ class FourierSketch(Sketch):
 
     def features(self, points: Tensor, spare: int = 0) -> Tensor:
         points, origin = self._centre(points)
-        dtype, moved, rows = origin.dtype, (points - origin).T, _block_rows(self.dimension)
-        with torch.autocast(points.device.type, enabled=False):
-            # Feature by feature, so that both halves are written in place.
-            table = origin.new_empty((self.width + spare, len(points)))
-            cosines, sines = table[: self.width].chunk(2)
-            for (block, turn), phases in zip(self._blocks(origin), sines.split(rows), strict=True):
-                torch.addmm((turn % math.tau).to(dtype)[:, None], block, moved, out=phases)
-            torch.cos(sines, out=cosines)
-            sines.sin_()
-        table[: self.width] *= self.state["amplitude"]
-        return table.T
+        moved, table = points - origin, origin.new_empty((self.width + spare, len(points))).T
+        # Column-major, so that each block of either half is written in one piece.
+        halves = [half.split(_block_rows(self.dimension), 1) for half in table[:, : self.width].chunk(2, 1)]
+        for (block, turn), *out in zip(self._blocks(origin), *halves, strict=True):
+            waves(moved, block, (turn % math.tau).to(origin.dtype), out)
+        table[:, : self.width] *= self.state["amplitude"]
+        return table
 
     def moments(self, points: Tensor, weights: Tensor | None = None) -> Tensor:
         (points, origin), amplitude = self._centre(points), self.state["amplitude"]
@@ -243,7 +238,7 @@ class NystromSketch(Sketch):
 def sketch_of(kernel: Kernel, features: int, seed: int, landmarks: ArrayLike | None, name: str = "kernel") -> Sketch:
     if landmarks is None:
         return FourierSketch(kernel, features, seed, name)
-    return NystromSketch(kernel, landmarks, name).cpu()
+    return NystromSketch(kernel, landmarks, name)
 
 
 def check_sums(sums: Tensor, *samples: Rows) -> None:

@@ -7,11 +7,11 @@ from torch import Tensor
 
 from torchkme._autograd import Function, is_plain
 from torchkme._inputs import ArrayLike, Randomness, as_comparable, widest_dtype
+from torchkme._numerics import precise_matmul
 from torchkme._text import check_not_text
 from torchkme.embedding._embedding import Embedding, check_embedding
 from torchkme.embedding._values import as_tensor_like
-from torchkme.features import sample_frequencies
-from torchkme.features._fourier import frequency_count
+from torchkme.features import frequency_count, sample_frequencies, waves
 from torchkme.gram import fourier_sums
 
 _TILE_ENTRIES = {"cpu": 2**17}  # phases held at once: on the CPU, what stays in cache
@@ -74,15 +74,14 @@ class _Waves(Function):
         vectors = vectors + 0j
         parts = torch.cat([vectors.real, vectors.imag], 1)
         tiles = list(zip(b.split(entries // rows), parts.split(entries // rows), strict=True))
-        with torch.autocast(a.device.type, enabled=False):
-            return torch.cat([_Waves._band(band, tiles) for band in a.split(rows)])
+        return torch.cat([_Waves._band(band, tiles) for band in a.split(rows)])
 
     @staticmethod
     def _band(a: Tensor, tiles: list[tuple[Tensor, Tensor]]) -> Tensor:
         cosines = sines = a.new_zeros((), dtype=widest_dtype(a.device))
         for b, parts in tiles:
-            phases = b @ a.T
-            cosines, sines = cosines + (parts.T @ phases.cos()).to(cosines), sines + (parts.T @ phases.sin_()).to(sines)
+            tile_cosines, tile_sines = [precise_matmul(parts.T, wave).to(cosines) for wave in waves(b, a)]
+            cosines, sines = cosines + tile_cosines, sines + tile_sines
         (cos_real, cos_imaginary), (sin_real, sin_imaginary) = cosines.chunk(2), sines.chunk(2)
         return torch.complex((cos_real - sin_imaginary).to(a.dtype), (sin_real + cos_imaginary).to(a.dtype)).T
 

@@ -15,8 +15,7 @@ from torchkme.embedding._fitness import probabilities
 from torchkme.features import pivoted_cholesky
 from torchkme.gram import LazyGram, spread_rows
 from torchkme.kernels import Kernel
-from torchkme.solvers._eigenpairs import eigenpairs
-from torchkme.solvers._krylov import block_size, falling_eigh, krylov_eigenpairs, random_columns
+from torchkme.solvers import block_size, eigenpairs, falling_eigh, krylov_eigenpairs, random_columns
 
 _TOLERANCE = {torch.float32: 1e-4, torch.float64: 1e-10}  # on each residual, relative to its eigenvalue
 _FLOAT32_RANGE = 1e-3  # eigenvalues below this share of the largest need float64

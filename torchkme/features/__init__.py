@@ -1,14 +1,44 @@
-"""Finite feature maps, whose inner products approximate a kernel."""
+"""Finite feature maps, whose inner products approximate a kernel, and the estimates that are built on them."""
 
-from torchkme.features._cholesky import PivotedCholesky, pivoted_cholesky
-from torchkme.features._fourier import RandomFourierFeatures, is_stationary, sample_frequencies
+from torchkme.features._cholesky import pivoted_cholesky
+from torchkme.features._fourier import (
+    RandomFourierFeatures,
+    check_stationary,
+    frequency_blocks,
+    frequency_count,
+    is_stationary,
+    sample_frequencies,
+)
+from torchkme.features._function import Function, Regression, as_query, cross_gram
+from torchkme.features._landmark_regression import LandmarkRegression, fit_chunks
+from torchkme.features._low_rank_regression import LowRankRegression, thin_factor
 from torchkme.features._nystrom import NystromFeatures
+from torchkme.features._transfer import FiniteEstimate, GramEstimate, Transitions, on_centres, spanning_rows
+from torchkme.features._waves import waves
+from torchkme.solvers import PivotedCholesky
 
 __all__ = [
+    "FiniteEstimate",
+    "Function",
+    "GramEstimate",
+    "LandmarkRegression",
+    "LowRankRegression",
     "NystromFeatures",
     "PivotedCholesky",
     "RandomFourierFeatures",
+    "Regression",
+    "Transitions",
+    "as_query",
+    "check_stationary",
+    "cross_gram",
+    "fit_chunks",
+    "frequency_blocks",
+    "frequency_count",
     "is_stationary",
+    "on_centres",
     "pivoted_cholesky",
     "sample_frequencies",
+    "spanning_rows",
+    "thin_factor",
+    "waves",
 ]

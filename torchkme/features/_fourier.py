@@ -23,6 +23,7 @@ from torchkme._inputs import (
 )
 from torchkme._state import Saved, Stateful, off_meta
 from torchkme._text import check_not_text
+from torchkme.features._waves import waves
 from torchkme.gram import Profile, Term, decode
 from torchkme.kernels import Kernel, Multiple, Product, RadialKernel, Sum
 from torchkme.kernels._arguments import check_resolved
@@ -126,9 +127,9 @@ class RandomFourierFeatures(Stateful):
         self.kernel, count, random = check_stationary(kernel), frequency_count(features), numpy_generator(seed)
         _check_size(count, check_count(dimension, "dimension"))
         precisions, shares = _draw_mixtures(kernel, dimension, count, random)
-        self.register_buffer("directions", torch.from_numpy(random.standard_normal((count, dimension))))
-        self.register_buffer("precisions", precisions)
-        self.register_buffer("shares", shares)
+        directions, device = torch.from_numpy(random.standard_normal((count, dimension))), torch.get_default_device()
+        for name, draws in zip(self._fitted_together, (directions, precisions, shares), strict=True):
+            self.register_buffer(name, draws.to(device, widest_dtype(device)))
 
     def spectrum(self) -> tuple[Tensor, Tensor]:
         """The current frequencies and weights; see :func:`sample_frequencies`."""
@@ -141,22 +142,14 @@ class RandomFourierFeatures(Stateful):
         check_same_device(x, self.directions, ("x", "the feature map"))
         if x.shape[1] != self.directions.shape[1]:
             raise ValueError(f"x must have dimension={self.directions.shape[1]} columns, got shape {tuple(x.shape)}.")
-        frequencies, weights = self.spectrum()
-        return waves(x, frequencies).mul_(weights.sqrt().repeat(2).to(working_dtype(x)))
+        (frequencies, weights), dtype = self.spectrum(), working_dtype(x)
+        return torch.cat(waves(x.to(dtype), frequencies.to(dtype)), 1).mul_(weights.sqrt().repeat(2).to(dtype))
 
     def _restore(self, saved: Saved) -> None:
         for name in self._fitted_together:
             own, tensor = getattr(self, name), saved.get(name)
             if isinstance(tensor, Tensor) and tensor.shape == own.shape:  # a copy into float32 would round it
                 setattr(self, name, own.to(tensor.dtype))
-
-
-def waves(points: Tensor, frequencies: Tensor) -> Tensor:
-    """``cos(t.x)`` for each frequency t, then ``sin(t.x)``: (n, d) and (f, d) give (n, 2 f)."""
-    dtype = working_dtype(points)
-    with torch.autocast(points.device.type, enabled=False):
-        phases = points.to(dtype) @ frequencies.to(dtype).T
-        return torch.cat([phases.cos(), phases.sin()], 1)
 
 
 def _terms(kernel: Kernel, like: Tensor) -> tuple[Term, ...]:

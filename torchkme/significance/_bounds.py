@@ -18,6 +18,7 @@ from torchkme.features import pivoted_cholesky
 from torchkme.gram import LazyGram, spread_rows
 from torchkme.kernels import Kernel
 from torchkme.kernels._arguments import kernel_or_default
+from torchkme.solvers import LandmarkBasis
 
 _EPS = torch.finfo(torch.float64).eps
 _ENTRY_ROUNDING = 256  # of a kernel value, in units of eps times the largest; each column adds one more
@@ -133,12 +134,12 @@ class _Problem:
 
     def probe(self, pivots: Tensor) -> tuple[Tensor, Tensor]:
         """On a subsample: the width that each leading part of the pivots would give, and the rows worst explained."""
-        triangle, totals = self._triangle(pivots), self.weights.new_zeros(len(pivots))
+        basis, totals = self._basis(pivots), self.weights.new_zeros(len(pivots))
         residuals = torch.zeros_like(self.diagonal)
         for start, count in ((0, self.n), (self.n, self.rows - self.n)):
             probe = start + spread_rows(min(count, _PROBE_ROWS // 2), count, self.gram.device)
             for part in probe.split(_CHUNK_ELEMENTS // max(1, len(pivots))):
-                explained = self._features(part, pivots, triangle).square_().cumsum_(1)
+                explained = basis.features(self.gram[part, pivots]).square_().cumsum_(1)
                 roots = (self.diagonal[part, None] - explained).clamp_min_(0).sqrt_()
                 totals += roots.sum(0) / len(probe)
                 residuals[part] = roots[:, -1:].square().sum(1)
@@ -150,14 +151,14 @@ class _Problem:
         The computed features solve ``L f = K[pivots, i] + e`` with each ``|e_j| <= rounding``, and the jitter keeps
         ``|L^-1 e|^2 <= rounding``. The allowances below follow from these two facts.
         """
-        rank, triangle = len(pivots), self._triangle(pivots)
+        rank, basis = len(pivots), self._basis(pivots)
         rounding, residuals, sums = self._rounding(rank), self.diagonal.clone(), []
         for part in spans(self.rows, min(4096, _CHUNK_ELEMENTS // rank)):
-            features = self._features(part, pivots, triangle)
+            features = basis.features(self.gram[part, pivots])
             sums.append(self.weights[part] @ features)
             residuals[part] -= torch.linalg.vector_norm(features, dim=1).square_()
         projection = torch.stack(sums).sum(0)
-        coefficients = torch.linalg.solve_triangular(triangle, projection[:, None], upper=True)
+        coefficients = basis.coefficients(projection[:, None])
         value = projection.square().sum().item()
         summing = 4 * (4096 + len(sums)) * _EPS * math.sqrt(value * self.largest)
         slack = 4 * rounding * (coefficients.abs().sum().item() + 2) + summing
@@ -180,14 +181,8 @@ class _Problem:
         """Of one entry: the kernel's own, and the backward error of a Cholesky step or a triangular solve."""
         return self.entry_error + rank * _EPS * self.largest
 
-    def _triangle(self, pivots: Tensor) -> Tensor:
-        """L'. Half of the jitter outweighs all rounding in the block, so the remainder is truly semi-definite."""
+    def _basis(self, pivots: Tensor) -> LandmarkBasis:
+        """Half of the jitter outweighs all rounding in the block, so the remainder is truly semi-definite."""
         block = self.gram[pivots, pivots].to_dense()
         block.diagonal().add_(2 * len(pivots) * self._rounding(len(pivots)))
-        triangle: Tensor = torch.linalg.cholesky(block, upper=True)
-        return triangle
-
-    def _features(self, rows: slice | Tensor, pivots: Tensor, triangle: Tensor) -> Tensor:
-        block = self.gram[rows, pivots].to_dense()
-        features: Tensor = torch.linalg.solve_triangular(triangle, block, upper=True, left=False, out=block)
-        return features
+        return LandmarkBasis.of(block)

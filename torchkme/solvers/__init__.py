@@ -1,10 +1,46 @@
-"""Solvers of regularised kernel systems, as objects that carry their tolerances."""
+"""Solvers of regularised kernel systems, as objects that carry their tolerances, and the methods inside them."""
 
-from torchkme.solvers._automatic import Automatic
+from torchkme.solvers._automatic import DENSE_ROWS, Automatic, exact_solver
 from torchkme.solvers._base import ConvergenceError, Report, Solver
-from torchkme.solvers._cholesky import Cholesky
-from torchkme.solvers._conjugate_gradient import ConjugateGradient
+from torchkme.solvers._cholesky import Cholesky, cholesky_solve, row_products, shifted_cholesky
+from torchkme.solvers._conjugate_gradient import ConjugateGradient, iterate
+from torchkme.solvers._eigenpairs import dense_eigenpairs, eigenpairs
 from torchkme.solvers._inverse import Inverse
-from torchkme.solvers._nystrom import Nystrom
+from torchkme.solvers._krylov import block_size, falling_eigh, krylov_eigenpairs, random_columns
+from torchkme.solvers._landmarks import LandmarkBasis
+from torchkme.solvers._nystrom import NormalEquations, Nystrom, pays_to_iterate, solve_directly, solve_iteratively
+from torchkme.solvers._pivoting import PivotedCholesky, pivoted_factor
+from torchkme.solvers._preconditioner import low_rank_preconditioner
+from torchkme.solvers._woodbury import Woodbury
 
-__all__ = ["Automatic", "Cholesky", "ConjugateGradient", "ConvergenceError", "Inverse", "Nystrom", "Report", "Solver"]
+__all__ = [
+    "DENSE_ROWS",
+    "Automatic",
+    "Cholesky",
+    "ConjugateGradient",
+    "ConvergenceError",
+    "Inverse",
+    "LandmarkBasis",
+    "NormalEquations",
+    "Nystrom",
+    "PivotedCholesky",
+    "Report",
+    "Solver",
+    "Woodbury",
+    "block_size",
+    "cholesky_solve",
+    "dense_eigenpairs",
+    "eigenpairs",
+    "exact_solver",
+    "falling_eigh",
+    "iterate",
+    "krylov_eigenpairs",
+    "low_rank_preconditioner",
+    "pays_to_iterate",
+    "pivoted_factor",
+    "random_columns",
+    "row_products",
+    "shifted_cholesky",
+    "solve_directly",
+    "solve_iteratively",
+]

@@ -9,7 +9,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from torchkme.solvers._base import Attempt, Matrix, Solver
-from torchkme.solvers._preconditioner import nystrom_preconditioner
+from torchkme.solvers._preconditioner import low_rank_preconditioner
 
 _Map = Callable[[Tensor], Tensor]
 
@@ -17,7 +17,7 @@ _MARGIN = 0.7  # the recurrence's residual drifts from the true one
 
 
 class ConjugateGradient(Solver):
-    """Conjugate gradients with a Nystrom preconditioner, in linear memory. All columns share each Gram product.
+    """Conjugate gradients with a low-rank preconditioner, in linear memory. All columns share each Gram product.
 
     Args:
         tolerance: See :class:`Solver`.
@@ -42,7 +42,7 @@ class ConjugateGradient(Solver):
         self.max_iterations, self.rank, self.progress = max_iterations, rank, progress
 
     def prepare(self, matrix: Matrix, shift: float) -> Attempt | None:
-        precondition = nystrom_preconditioner(matrix, shift, self.rank)
+        precondition = low_rank_preconditioner(matrix, shift, self.rank)
         if precondition is None:
             return None
 

@@ -21,6 +21,7 @@ from torchkme._inputs import ArrayLike, as_comparable, as_sample, check_finite, 
 from torchkme.solvers._base import ConvergenceError, Matrix, Method, Report
 from torchkme.solvers._cholesky import row_products
 from torchkme.solvers._conjugate_gradient import iterate
+from torchkme.solvers._landmarks import LandmarkBasis
 
 Gram = Callable[..., Matrix]  # a kernel with a fixed bandwidth
 
@@ -101,8 +102,8 @@ class NormalEquations:
         """The (m, 1) column means of C before centring."""
         return self.origin + self.sums / self.count
 
-    def factorise(self) -> tuple[Tensor, Tensor]:
-        """The lower Cholesky factor, and the penalty in it: lifted above rounding, as landmarks may coincide."""
+    def factorise(self) -> tuple[LandmarkBasis, Tensor]:
+        """The basis that it makes orthonormal, and its penalty: lifted above rounding, as landmarks may coincide."""
         drift = self.sums / self.count
         moments = self.products / self.count - drift * drift.mT
         if not self.center:
@@ -110,18 +111,15 @@ class NormalEquations:
         limits = torch.finfo(self.wide)
         rounding = 8 * limits.eps * (moments + self.penalty + drift.square()).trace().detach() + limits.tiny**0.5
         penalty = self.penalty + rounding * torch.eye(len(moments), dtype=self.wide, device=moments.device)
-        lower, failure = torch.linalg.cholesky_ex(moments + penalty)
-        if failure:
-            raise ConvergenceError("The landmarks' normal equations are singular or not finite. Raise the ridge.")
-        return lower, penalty
+        return LandmarkBasis.of(moments + penalty), penalty
 
 
-def solve_directly(lower: Tensor, right: Tensor, solver: Nystrom, dtype: torch.dtype) -> Tensor:
-    """With the factor of the whole matrix."""
-    whitened = torch.linalg.solve_triangular(lower, right, upper=False)
-    solution: Tensor = torch.linalg.solve_triangular(lower.mT, whitened, upper=True)
+def solve_directly(basis: LandmarkBasis, right: Tensor, solver: Nystrom, dtype: torch.dtype) -> Tensor:
+    """With the basis of the whole matrix."""
+    whitened = basis.coordinates(right)
+    solution = basis.coefficients(whitened)
     with torch.no_grad():
-        residual = torch.linalg.solve_triangular(lower, right - lower @ (lower.mT @ solution), upper=False)
+        residual = basis.coordinates(right - basis.lower @ (basis.lower.mT @ solution))
         _conclude(solver, _relative(residual, whitened), 0, dtype)
     return solution
 
@@ -134,27 +132,25 @@ def pays_to_iterate(rows: int, landmarks: int, columns: int) -> bool:
 def solve_iteratively(equations: NormalEquations, x: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     """The coefficients and the mean of ``C a`` before centring, from equations that hold no rows yet. No gradients."""
     solver, landmarks, wide = equations.solver, equations.landmarks, equations.wide
-    lower, penalty = equations.add(solver.random_rows(x, _SUBSAMPLE_PER_LANDMARK * len(landmarks))).factorise()
+    basis, penalty = equations.add(solver.random_rows(x, _SUBSAMPLE_PER_LANDMARK * len(landmarks))).factorise()
     gram, transposed = equations.kernel(x, landmarks), equations.kernel(landmarks, x)
-    whiten = partial(torch.linalg.solve_triangular, lower, upper=False)
-    unwhiten = partial(torch.linalg.solve_triangular, lower.mT, upper=True)
 
     def gradient(errors: Tensor, coefficients: Tensor) -> Tensor:
         errors = errors - errors.mean(0) if equations.center else errors
-        return whiten((transposed @ errors).to(wide) / len(x) + penalty @ coefficients)
+        return basis.coordinates((transposed @ errors).to(wide) / len(x) + penalty @ coefficients)
 
     def multiply(precision: torch.dtype, whitened: Tensor) -> Tensor:
-        coefficients = unwhiten(whitened)
+        coefficients = basis.coefficients(whitened)
         return gradient(gram @ coefficients.to(precision), coefficients)
 
     goal, _ = solver.goal_and_limit(targets.dtype)
-    coefficients = lower.new_zeros(len(landmarks), targets.shape[1])
+    coefficients = penalty.new_zeros(len(landmarks), targets.shape[1])
     residual = right = gradient(targets, coefficients)
     error, iterations = 1.0, 0
     for precision in (targets.dtype, wide, wide):
         product = partial(multiply, precision)
         step, spent = iterate(product, lambda same: same, _MAX_ITERATIONS, solver.progress, residual, goal / error)
-        coefficients, iterations = coefficients + unwhiten(step), iterations + spent
+        coefficients, iterations = coefficients + basis.coefficients(step), iterations + spent
         fitted = gram @ coefficients
         residual = -gradient(fitted - targets, coefficients)
         if (error := _relative(residual, right)) <= goal:

@@ -42,6 +42,9 @@ class Stream(LocalState):
         check_fits("The totals", self._totals_shape(), torch.float64, "Use fewer features.")
         totals = torch.zeros(self._totals_shape(), dtype=torch.float64)
         self.state = {"totals": totals, "half_life": totals.new_tensor(half_life)}
+        for sketch in sketches.values():  # landmarks bring their device
+            self._follow(sketch.device)
+        self.sketches.to(self.device)
 
     def merge(self: _Self, other: _Self) -> _Self:
         """Adds the rows that another stream has seen, and returns this one.

@@ -15,20 +15,37 @@ from torchkme._inputs import ArrayLike, as_points, as_sample, check_finite, work
 from torchkme._text import is_text
 from torchkme.embedding import Embedding
 from torchkme.embedding._values import Observable, scalars_at
+from torchkme.features import LowRankRegression, Regression, as_query, cross_gram, thin_factor
 from torchkme.kernels import Gaussian, Kernel
 from torchkme.kernels._arguments import default_kernel, resolved, solvable
 from torchkme.nn._fitted import FittedModule, State, as_scalar, check_ridge
 from torchkme.nn.operators._conditional import Conditional
-from torchkme.nn.operators._low_rank import Regressions
-from torchkme.nn.operators._regression import Regression, as_query, cross_gram
-from torchkme.solvers import Solver
-from torchkme.solvers._automatic import exact_solver
+from torchkme.nn.operators._regression import ExactRegression
+from torchkme.solvers import Automatic, Solver, exact_solver
 
 _State = TypeVar("_State", bound=State)
 
 _SHIFT, _PRIOR_SHIFT = 5.0, 0.5  # n times the default ridges
 _LEAST_COVERAGE = 0.25  # the share of a prior's mass that the training data must account for
 _LEAST_EVIDENCE = 0.01  # the sum of a posterior's weights before scaling. It is near 1 inside the data
+
+
+class Regressions:
+    """Regressions on one sample without an intercept, for any importances of mean 1.
+
+    A thin factor carries no gradient, so it serves ``stored`` data only, and only under the automatic solver.
+    """
+
+    def __init__(self, kernel: Kernel, x: Tensor, shift: Tensor, solver: Solver, stored: bool) -> None:
+        self.kernel, self.x, self.shift, self.solver = kernel, x, shift, solver
+        may_factor = stored and isinstance(solver, Automatic) and shift > 0
+        self.factor = thin_factor(kernel(x), float(shift), solver) if may_factor else None
+        self.unweighted = self.weighted(None)
+
+    def weighted(self, importance: Tensor | None) -> Regression:
+        if self.factor is None:
+            return ExactRegression(self.kernel, self.x, self.shift, False, self.solver, importance)
+        return LowRankRegression(self.kernel, self.x, float(self.shift), self.factor, importance)
 
 
 class BayesLayer(FittedModule[_State]):

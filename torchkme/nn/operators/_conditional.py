@@ -10,11 +10,10 @@ from torchkme._inputs import ArrayLike, as_sample, check_fits, working_dtype
 from torchkme._text import check_not_text
 from torchkme.embedding import Embedding, joint
 from torchkme.embedding._values import Observable, values_at
+from torchkme.features import Function, LandmarkRegression, Regression, as_query, cross_gram
 from torchkme.kernels import Kernel
 from torchkme.kernels._arguments import kernel_or_default, resolved, solvable
 from torchkme.nn._fitted import State
-from torchkme.nn.operators._landmarks import LandmarkRegression
-from torchkme.nn.operators._regression import Function, Regression, as_query, cross_gram
 from torchkme.nn.operators._ridge import RidgeLayer
 from torchkme.solvers import Nystrom, Solver
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from torchkme._columns import columns_of, named
 from torchkme._inputs import ArrayLike, as_comparable, as_paired, check_finite, check_fits, working_dtype
 from torchkme.embedding import Embedding
+from torchkme.features import Regression, as_query, cross_gram
 from torchkme.kernels import Kernel
 from torchkme.nn._fitted import State
 from torchkme.nn.operators._bayes import (
@@ -21,7 +22,6 @@ from torchkme.nn.operators._bayes import (
     stacked,
 )
 from torchkme.nn.operators._koopman_pairs import Trajectories, as_trajectories
-from torchkme.nn.operators._regression import Regression, as_query, cross_gram
 from torchkme.solvers import Solver
 
 

@@ -16,13 +16,13 @@ from torchkme._inputs import (
     widest_dtype,
     working_dtype,
 )
+from torchkme.features import as_query, cross_gram
 from torchkme.gram import LazyGram
 from torchkme.kernels import Kernel
 from torchkme.kernels._arguments import as_of_now, resolved, solvable
 from torchkme.nn._fitted import FittedModule, as_scalar, check_ridge
-from torchkme.nn.operators._regression import ExactRegression, FunctionState, as_query, cross_gram
-from torchkme.solvers import Cholesky, ConvergenceError, Inverse, Solver
-from torchkme.solvers._automatic import exact_solver
+from torchkme.nn.operators._regression import ExactRegression, FunctionState
+from torchkme.solvers import Cholesky, ConvergenceError, Inverse, Solver, exact_solver
 
 _CHUNK_ENTRIES = 2**21  # of k(x, x_new) at a time
 _JITTERS = (1e-10, 1e-8, 1e-6, 1e-4)  # as shares of the prior variance

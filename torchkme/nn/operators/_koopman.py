@@ -16,15 +16,13 @@ from torchkme._inputs import (
 )
 from torchkme.embedding import Embedding
 from torchkme.embedding._values import Observable, values_at
+from torchkme.features import FiniteEstimate, GramEstimate, Transitions, as_query, cross_gram, on_centres, spanning_rows
 from torchkme.gram import spread_rows
 from torchkme.kernels import Kernel
 from torchkme.kernels._arguments import resolved, solvable
 from torchkme.nn._fitted import FittedModule, State, as_scalar, check_ridge
-from torchkme.nn.operators._koopman_estimates import FiniteEstimate, GramEstimate, on_centres, spanning_rows
-from torchkme.nn.operators._koopman_pairs import Pairs, Trajectories, as_pairs
-from torchkme.nn.operators._regression import as_query, cross_gram
-from torchkme.solvers import Cholesky, Nystrom, Solver
-from torchkme.solvers._automatic import DENSE_ROWS, exact_solver
+from torchkme.nn.operators._koopman_pairs import Trajectories, as_pairs
+from torchkme.solvers import DENSE_ROWS, Cholesky, Nystrom, Solver, exact_solver
 
 Estimate: TypeAlias = FiniteEstimate | GramEstimate
 
@@ -43,8 +41,8 @@ class _State(State):
     landmarks: Annotated[Tensor | None, "m d"]
 
     @property
-    def pairs(self) -> Pairs:
-        return Pairs(self.states, self.is_start, int(self.lag))
+    def pairs(self) -> Transitions:
+        return Transitions(self.states, self.is_start, int(self.lag))
 
 
 class Koopman(FittedModule[_State]):
@@ -245,7 +243,7 @@ def _eigenpairs(state: _State, estimate: Estimate, count: int) -> tuple[Tensor, 
     return state.cached(f"eigenpairs {count}", lambda: estimate.eigenpairs(count))
 
 
-def _smoothed(kernel: Kernel, pairs: Pairs, values: Tensor) -> Tensor:
+def _smoothed(kernel: Kernel, pairs: Transitions, values: Tensor) -> Tensor:
     """The ridge fit on x of complex values, one row for each pair."""
     x, ridge = pairs.x, as_scalar(_RESIDUAL_RIDGE)
     landmarks = x[spread_rows(min(_RESIDUAL_LANDMARKS, len(x)), len(x), x.device)]

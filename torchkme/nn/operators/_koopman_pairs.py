@@ -1,7 +1,7 @@
 """Trajectories in their usual forms, as pairs of a state and its successor."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -9,31 +9,16 @@ from torch import Tensor
 
 from torchkme._columns import columns_of, in_order, named
 from torchkme._inputs import ArrayLike, as_comparable, as_paired, as_sample, as_tensor, without_half
+from torchkme.features import Transitions
 
 Trajectories: TypeAlias = ArrayLike | Sequence[ArrayLike]
 
 
-class Pairs(NamedTuple):
-    """Trajectories laid end to end. Each row that ``is_start`` has its successor ``lag`` rows on."""
-
-    states: Tensor
-    is_start: Tensor
-    lag: int
-
-    @property
-    def x(self) -> Tensor:
-        return self.states[self.is_start]
-
-    @property
-    def y(self) -> Tensor:
-        return self.states[self.is_start.roll(self.lag)]
-
-
-def as_pairs(trajectory: Trajectories, successors: ArrayLike | None, lag: int) -> Pairs:
+def as_pairs(trajectory: Trajectories, successors: ArrayLike | None, lag: int) -> Transitions:
     if successors is not None:  # each pair is a trajectory of two states
         names = ("trajectory", "successors")
         x, y = map(without_half, as_paired(*as_comparable(trajectory, successors, names), names))
-        return Pairs(
+        return Transitions(
             named(torch.stack([x, y], 1).flatten(0, 1), columns_of(x)),
             torch.arange(2 * len(x), device=x.device) % 2 == 0,
             1,
@@ -44,7 +29,7 @@ def as_pairs(trajectory: Trajectories, successors: ArrayLike | None, lag: int) -
     if (longest := max(map(len, parts))) <= lag:
         raise ValueError(f"trajectory needs more than lag={lag} states to give a pair, got {longest}.")
     is_start = torch.cat([torch.arange(len(part), device=part.device) < len(part) - lag for part in parts])
-    return Pairs(named(torch.cat(parts), columns_of(parts[0])), is_start, lag)
+    return Transitions(named(torch.cat(parts), columns_of(parts[0])), is_start, lag)
 
 
 def as_trajectories(given: Trajectories, name: str) -> list[Tensor]:

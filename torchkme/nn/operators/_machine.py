@@ -11,14 +11,13 @@ from torchkme._autograd import differentiating
 from torchkme._inputs import ArrayLike, working_dtype
 from torchkme._state import reusable
 from torchkme.embedding import Embedding
+from torchkme.features import Function
 from torchkme.kernels import Kernel
 from torchkme.kernels._arguments import resolved, solvable
 from torchkme.nn._fitted import FittedModule, as_scalar, check_ridge
 from torchkme.nn.operators._newton import Loss, Newton
-from torchkme.nn.operators._regression import Function
 from torchkme.nn.operators._ridge import RidgeState
-from torchkme.solvers import Solver
-from torchkme.solvers._automatic import exact_solver
+from torchkme.solvers import Solver, exact_solver
 
 
 def _logistic(scores: Tensor, signs: Tensor) -> Tensor:

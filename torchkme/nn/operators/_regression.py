@@ -1,38 +1,21 @@
 """Ridge regression as a linear map from targets to a function, and its transpose. Every layer is built on it."""
 
 from collections.abc import Sequence
-from typing import Annotated, NamedTuple, Protocol, TypeVar
+from typing import Annotated, TypeVar
 
 import torch
 from torch import Tensor
 
-from torchkme._inputs import ArrayLike, as_comparable, working_dtype
+from torchkme._inputs import ArrayLike, working_dtype
 from torchkme._numerics import safe_sqrt
 from torchkme._text import check_not_text
 from torchkme.embedding import Embedding
-from torchkme.gram import LazyGram
+from torchkme.features import Function
 from torchkme.kernels import Kernel
 from torchkme.nn._fitted import State
 from torchkme.solvers import Inverse, Solver
 
 _Self = TypeVar("_Self", bound="FunctionState")
-
-
-class Function(NamedTuple):
-    """``intercept + sum_i coefficients[i] k(points[i], .)``, with c outputs.
-
-    The (p, c) coefficients may be wider than the data. The (c,) intercept has the dtype of the values.
-    """
-
-    kernel: Kernel
-    points: Tensor
-    coefficients: Tensor
-    intercept: Tensor
-
-    def __call__(self, x: ArrayLike, name: str = "x_new") -> Tensor:
-        gram = cross_gram(self.kernel, x, self.points, name)
-        values: Tensor = gram @ self.coefficients + self.intercept
-        return values.to(torch.promote_types(gram.dtype, self.intercept.dtype))
 
 
 class FunctionState(State):
@@ -54,30 +37,6 @@ class FunctionState(State):
 
     def embedding(self) -> Embedding:
         return Embedding(self.kernel, self.points, self.coefficients.t())
-
-
-def as_query(kernel: Kernel, x: ArrayLike, points: Tensor, name: str) -> Tensor:
-    """Any number of rows from the space of the training points, with their columns in the same order."""
-    return as_comparable(kernel.ordered(x, name, 0), points[:1], (name, "a training row"), min_rows=0)[0]
-
-
-def cross_gram(kernel: Kernel, x: ArrayLike, points: Tensor, name: str) -> LazyGram:
-    gram: LazyGram = kernel(as_query(kernel, x, points, name), points)
-    return gram
-
-
-class Regression(Protocol):
-    kernel: Kernel
-    points: Tensor  # on which the fitted functions are expanded
-
-    def fit(self, targets: Tensor) -> Function:
-        """The fit to (n, c) targets."""
-
-    def weights(self, values: Tensor, mass: Tensor) -> Tensor:
-        """The (n, q) weight of each target in the fit's mean under q measures.
-
-        A measure is given by its embedding's ``values`` at the points, (p, q), and its ``mass``, (q,).
-        """
 
 
 class ExactRegression:

@@ -8,14 +8,12 @@ from torch import Tensor
 from torchkme._autograd import differentiating
 from torchkme._inputs import ArrayLike
 from torchkme.embedding import Embedding
-from torchkme.features import leave_one_out
+from torchkme.features import LandmarkRegression, fit_chunks, leave_one_out
 from torchkme.kernels import Kernel
 from torchkme.kernels._arguments import check_resolved, resolved, solvable
 from torchkme.nn._fitted import FittedModule, State, as_scalar, check_ridge
-from torchkme.nn.operators._landmarks import LandmarkRegression, fit_chunks
 from torchkme.nn.operators._regression import ExactRegression, FunctionState
-from torchkme.solvers import Nystrom, Solver
-from torchkme.solvers._automatic import exact_solver
+from torchkme.solvers import Nystrom, Solver, exact_solver
 
 _State = TypeVar("_State", bound=State)
 

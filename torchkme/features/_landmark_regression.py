@@ -10,11 +10,10 @@ from tqdm.auto import tqdm
 from torchkme._columns import columns_of, in_order
 from torchkme._inputs import ArrayLike, as_paired, as_tensor, check_finite, working_dtype
 from torchkme._state import reusable
+from torchkme.features._function import Function
 from torchkme.kernels import Kernel
 from torchkme.kernels._arguments import resolved
-from torchkme.nn.operators._regression import Function
-from torchkme.solvers import Nystrom
-from torchkme.solvers._nystrom import NormalEquations, pays_to_iterate, solve_directly, solve_iteratively
+from torchkme.solvers import LandmarkBasis, NormalEquations, Nystrom, pays_to_iterate, solve_directly, solve_iteratively
 
 
 class LandmarkRegression:
@@ -25,7 +24,7 @@ class LandmarkRegression:
     ) -> None:
         self.kernel, self.x, self.points, self.ridge = kernel, x, landmarks, ridge
         self.center, self.solver, self.differentiable = center, solver, torch.is_grad_enabled()
-        self.factorisation: tuple[Tensor, Tensor] | None = None
+        self.factorisation: tuple[LandmarkBasis, Tensor] | None = None
 
     def fit(self, targets: Tensor, once: bool = False) -> Function:
         """``once`` says that no gradient and no other fit will follow, so the full factorisation need not pay."""
@@ -34,24 +33,24 @@ class LandmarkRegression:
         if once and targets.dtype == torch.float32 and pays_to_iterate(len(self.x), len(self.points), len(mean)):
             coefficients, level = solve_iteratively(self._equations(), self.x, targets - mean)
         else:
-            lower, means = self._factorised()
-            targets = targets.to(lower.dtype)
+            basis, means = self._factorised()
+            targets = targets.to(means.dtype)
             centred = targets - targets.mean(0) * self.center
             right = self.kernel(self.points, self.x) @ centred / len(self.x)
-            coefficients = solve_directly(lower, right, self.solver, mean.dtype)
+            coefficients = solve_directly(basis, right, self.solver, mean.dtype)
             level = (means * coefficients).sum(0)
         return Function(self.kernel, self.points, coefficients, (mean - level * self.center).to(mean.dtype))
 
     def weights(self, values: Tensor, mass: Tensor) -> Tensor:
-        lower, means = self._factorised()
-        right = values.to(lower.dtype) - means * (mass * self.center)
-        weights: Tensor = self.kernel(self.x, self.points) @ solve_directly(lower, right, self.solver, values.dtype)
+        basis, means = self._factorised()
+        right = values.to(means.dtype) - means * (mass * self.center)
+        weights: Tensor = self.kernel(self.x, self.points) @ solve_directly(basis, right, self.solver, values.dtype)
         return (weights + (mass - weights.mean(0)) * self.center) / len(self.x)
 
     def _equations(self) -> NormalEquations:
         return NormalEquations(self.kernel, self.points, self.ridge, self.center, self.solver)
 
-    def _factorised(self) -> tuple[Tensor, Tensor]:
+    def _factorised(self) -> tuple[LandmarkBasis, Tensor]:
         if self.factorisation is None:
             with reusable(self.differentiable):
                 equations = self._equations().add(self.x, self.solver.progress)

@@ -6,22 +6,44 @@ eigenproblem is n by n, but smooth kernels span far fewer dimensions to within r
 
 from collections.abc import Callable
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from torchkme._inputs import widest_dtype
-from torchkme.features import pivoted_cholesky
+from torchkme.features._cholesky import pivoted_cholesky
 from torchkme.gram import LazyGram
 from torchkme.kernels import Kernel
-from torchkme.nn.operators._koopman_pairs import Pairs
-from torchkme.solvers import ConvergenceError, Inverse, Solver
-from torchkme.solvers._eigenpairs import dense_eigenpairs
-from torchkme.solvers._krylov import block_size, krylov_eigenpairs, random_columns
+from torchkme.solvers import (
+    Inverse,
+    LandmarkBasis,
+    Solver,
+    block_size,
+    dense_eigenpairs,
+    krylov_eigenpairs,
+    random_columns,
+)
 
 _TOLERANCE = {torch.float32: 1e-5, torch.float64: 1e-9}  # on the eigenvalues, by the dtype of the data
 _WEAKEST_PIVOT = 1e4  # in units of eps k(x, x); weaker ones could be lost when the pivots are factorised again
 _CHUNK_ENTRIES = 2**21
+
+
+class Transitions(NamedTuple):
+    """Trajectories laid end to end. Each row that ``is_start`` has its successor ``lag`` rows on."""
+
+    states: Tensor
+    is_start: Tensor
+    lag: int
+
+    @property
+    def x(self) -> Tensor:
+        return self.states[self.is_start]
+
+    @property
+    def y(self) -> Tensor:
+        return self.states[self.is_start.roll(self.lag)]
 
 
 class FiniteEstimate:
@@ -62,7 +84,7 @@ class FiniteEstimate:
 class GramEstimate:
     """The ridge estimate by solves and Gram products, at any rank of the kernel. Its methods are as above."""
 
-    def __init__(self, kernel: Kernel, pairs: Pairs, ridge: Tensor, solver: Solver | None, wide: bool) -> None:
+    def __init__(self, kernel: Kernel, pairs: Transitions, ridge: Tensor, solver: Solver | None, wide: bool) -> None:
         self.kernel, self.centres, self.y, self.ridge = kernel, pairs.x, pairs.y, ridge
         self.gram, self.successors = kernel(self.centres), kernel(self.y, self.centres)
         self.tolerance = _TOLERANCE[self.gram.dtype]
@@ -119,34 +141,31 @@ def spanning_rows(kernel: Kernel, points: Tensor, ridge: Tensor, most: int) -> T
     return points[pivots] if residual.mean() <= negligible else None
 
 
-def on_centres(kernel: Kernel, pairs: Pairs, centres: Tensor, ridge: Tensor, rank: int | None) -> FiniteEstimate:
+def on_centres(kernel: Kernel, pairs: Transitions, centres: Tensor, ridge: Tensor, rank: int | None) -> FiniteEstimate:
     """The ridge or reduced-rank estimate among the kernels of independent centres, in one pass over the states."""
     states, is_start, lag = pairs
-    lower = torch.linalg.cholesky(kernel(centres).widened().to_dense())
-    same = across = torch.zeros_like(lower)
+    span = LandmarkBasis.of(kernel(centres).widened().to_dense())
+    same = across = torch.zeros_like(span.lower)
     x, step = pairs.x, max(_CHUNK_ENTRIES // len(centres), lag)
     for first in range(0, len(states) - lag, step):
-        block = kernel(states[first : first + step + lag], centres).widened().to_dense()
-        features = torch.linalg.solve_triangular(lower.T, block, upper=True, left=False)  # orthonormal in the RKHS
-        before = features[:-lag] * is_start[first : first + len(block) - lag, None]
+        features = span.features(kernel(states[first : first + step + lag], centres).widened())
+        before = features[:-lag] * is_start[first : first + len(features) - lag, None]
         same, across = same.addmm(before.T, before), across.addmm(before.T, features[lag:])
     across = across / len(x)
-    basis = _whitening(same / len(x) + ridge * torch.eye(len(lower), dtype=lower.dtype, device=lower.device))
+    basis = _whitening(same / len(x) + ridge * _identity(same))
     if rank is not None and rank < len(centres):
         regressed = basis.T @ across
         basis = basis @ dense_eigenpairs(regressed @ regressed.T, rank)[1]
-    coefficients = torch.linalg.solve_triangular(lower.T, basis, upper=True)
-    return FiniteEstimate(kernel, x, centres, coefficients, basis.T @ across @ basis)
+    return FiniteEstimate(kernel, x, centres, span.coefficients(basis), basis.T @ across @ basis)
 
 
 def _whitening(moments: Tensor) -> Tensor:
     """W with ``W' moments W = I``."""
-    lower, failure = torch.linalg.cholesky_ex(moments)
-    if failure:
-        raise ConvergenceError("The regression on these states is singular. Raise the ridge.")
-    identity = torch.eye(len(lower), dtype=lower.dtype, device=lower.device)
-    whitening: Tensor = torch.linalg.solve_triangular(lower.T, identity, upper=True)
-    return whitening
+    return LandmarkBasis.of(moments).coefficients(_identity(moments))
+
+
+def _identity(like: Tensor) -> Tensor:
+    return torch.eye(len(like), dtype=like.dtype, device=like.device)
 
 
 def _falling_eig(matrix: Tensor) -> tuple[Tensor, Tensor]:
