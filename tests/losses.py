@@ -55,6 +55,36 @@ def circe(x, y, z, fit_y, fit_z, ridge, kernel, kernel_y):
     return (pairs.sum() - pairs.diagonal().sum()) / (n * (n - 1))
 
 
+def grouped_mmd2(kernel, x, y, P, Q, unbiased=False):
+    """One group at a time, from (n, C) and (m, C) memberships."""
+
+    def mean(a, b, p, q, distinct):
+        pairs = p.double()[:, None] * q * (1 - torch.eye(len(p), device=p.device) if distinct else 1)
+        return (pairs * kernel(a, b)).sum() / (pairs.sum() + (pairs.sum() == 0))
+
+    total = count = 0
+    for p, q in zip(P.T, Q.T, strict=True):
+        is_kept = ((p > 0).sum() > unbiased) & ((q > 0).sum() > unbiased)
+        value = mean(x, x, p, p, unbiased) + mean(y, y, q, q, unbiased) - 2 * mean(x, y, p, q, False)
+        total, count = total + value * is_kept, count + is_kept
+    return total / count
+
+
+def prior_mmd2(z, bandwidth, unbiased=False):
+    (n, d), width, K = z.shape, bandwidth**2, gram(z, bandwidth)
+    within = (K.sum() - n) / (n * (n - 1)) if unbiased else K.mean()
+    between = (width / (width + 1)) ** (d / 2) * (z.double().square().sum(1) / (-2 * (width + 1))).exp().mean()
+    return within - 2 * between + (width / (width + 2)) ** (d / 2)
+
+
+def _labels(x):
+    return (x[:, 0] > 0).long() + 2 * (x[:, 1] > 1)
+
+
+def _one_hot(x):
+    return _labels(x)[:, None] == torch.arange(4, device=x.device)
+
+
 def _twin(x, y):
     return oracle.gaussian(x, y, 1.5)
 
@@ -77,12 +107,28 @@ def table(device, dtype=torch.float64, distributed=False):
     stein = kme.nn.KSDLoss(kernel=k, log_density=_log_density, **options)
     conditional = kme.nn.ConditionalIndependenceLoss(k, linear, k, ridge=0.01, **options)
     conditional.fit(fixed[:, :1], fixed[:, 1:])
+    unbiased_mmd = kme.nn.MMDLoss(k, unbiased=True, **options)
+    prior = kme.nn.GaussianPriorLoss(kernels.Gaussian(1.5, scales=(1, 2)).to(device), **options)
+    sliced, units = kme.nn.GaussianPriorLoss(slices=4, unbiased=True, **options), fixed[:4].double()
     return {
         "mmd": (mmd, lambda x, y: oracle.mmd2(_twin, x, y)),
         # Each sample moves with both arguments, so that neither anchors the median.
         "median_mmd": (lambda x, y: default(x + y, x - y), lambda x, y: _default_mmd2(x + y, x - y)),
         "median_hsic": (default_hsic, lambda x, y: oracle.hsic(gram(x, median(x)), gram(y, median(y)))),
         "reference_mmd": (lambda x, y: reference(x + y), lambda x, y: oracle.mmd2(_twin, x + y, fixed)),
+        "labelled_mmd": (
+            lambda x, y: mmd(x, y, x_groups=_labels(x), y_groups=_labels(y)),
+            lambda x, y: grouped_mmd2(_twin, x, y, _one_hot(x), _one_hot(y)),
+        ),
+        "soft_mmd": (
+            lambda x, y: unbiased_mmd(x, y, x_groups=y.sigmoid(), y_groups=x.exp()),
+            lambda x, y: grouped_mmd2(_twin, x, y, y.sigmoid(), x.exp(), True),
+        ),
+        "prior": (lambda x, y: prior(x + y), lambda x, y: (prior_mmd2(x + y, 1.5) + prior_mmd2(x + y, 3.0)) / 2),
+        "sliced_prior": (
+            lambda x, y: sliced(x + y, directions=fixed[:4]),
+            lambda x, y: sum(prior_mmd2((x + y).double() @ a[:, None] / a.norm(), 1.0, True) for a in units) / 4,
+        ),
         "hsic": (hsic, lambda x, y: oracle.hsic(gram(x), gram(y))),
         "unbiased_hsic": (unbiased_hsic, lambda x, y: oracle.hsic(gram(x), gram(y), True)),
         "product_hsic": (product_hsic, lambda x, y: oracle.hsic(gram(x) ** 2, gram(y))),

@@ -87,6 +87,7 @@ MODULES = {
     ),
     "dhsic_loss": (lambda: nn.DHSICLoss(Matern(1e5)), stretch, lambda m, x, y: m([1e5 * x, 1e5 * y, 1e5 * x * y])),
     "ksd_loss": (lambda: nn.KSDLoss(torch.neg, RationalQuadratic(0.7)), stretch, call),
+    "prior_loss": (lambda: nn.GaussianPriorLoss(Gaussian(1.5, learnable=True)), stretch, call),
     "fourier_features": (
         lambda: features.RandomFourierFeatures(Gaussian(1.0), 2, 16, seed=1),
         lambda m, x, y: features.RandomFourierFeatures(Gaussian(0.5), 2, 16, seed=2),

@@ -26,6 +26,7 @@ OTHER_KERNEL = {
     "hsic_loss": lambda: nn.HSICLoss(Gaussian(1e5), Gaussian(2.0, learnable=True)),
     "dhsic_loss": lambda: nn.DHSICLoss(Matern(1e5, 2.5)),
     "ksd_loss": lambda: nn.KSDLoss(torch.neg, RationalQuadratic(0.7, alpha=2)),
+    "prior_loss": lambda: nn.GaussianPriorLoss(Gaussian(1.5, learnable=True), slices=4),
     "fourier_features": lambda: features.RandomFourierFeatures(Laplace(1.0), 2, 16, seed=1),
     "nystrom_features": lambda: features.NystromFeatures(Laplace(), any_points()[:5]),
     "mmd_reference": lambda: nn.MMDLoss(Laplace()),

@@ -5,6 +5,7 @@ from torchkme.kernels._base import Kernel, Multiple, Product, Sum
 from torchkme.kernels._deep import Deep
 from torchkme.kernels._formula import Formula
 from torchkme.kernels._joint import TensorProduct
+from torchkme.kernels._normal import normal_grams
 from torchkme.kernels._radial import Gaussian, InverseMultiquadric, Laplace, Matern, RationalQuadratic
 from torchkme.kernels._scale_free import Delta, Energy, Linear, Polynomial
 from torchkme.kernels._stein import stein_gram
@@ -27,5 +28,6 @@ __all__ = [
     "RationalQuadratic",
     "Sum",
     "TensorProduct",
+    "normal_grams",
     "stein_gram",
 ]

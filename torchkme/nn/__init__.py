@@ -1,6 +1,14 @@
 """Losses and operator layers, as torch modules."""
 
-from torchkme.nn.losses import CKALoss, ConditionalIndependenceLoss, DHSICLoss, HSICLoss, KSDLoss, MMDLoss
+from torchkme.nn.losses import (
+    CKALoss,
+    ConditionalIndependenceLoss,
+    DHSICLoss,
+    GaussianPriorLoss,
+    HSICLoss,
+    KSDLoss,
+    MMDLoss,
+)
 from torchkme.nn.operators import (
     ConditionalMeanEmbedding,
     GaussianProcess,
@@ -17,6 +25,7 @@ __all__ = [
     "ConditionalIndependenceLoss",
     "ConditionalMeanEmbedding",
     "DHSICLoss",
+    "GaussianPriorLoss",
     "GaussianProcess",
     "HSICLoss",
     "KSDLoss",

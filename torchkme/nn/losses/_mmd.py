@@ -56,14 +56,15 @@ class MMDLoss(FittedModule[Reference]):
     Args:
         kernel: By default ``Gaussian(scales=(1 / 8, 1 / 4, 1 / 2, 1))``: the mean of Gaussians at those multiples of
             the median distance. The median alone matches the broad shape of the data and misses its detail.
-        unbiased: As for :func:`torchkme.mmd2`, like ``distributed`` and the weights of a call.
+        unbiased: As for :func:`torchkme.mmd2`, like ``distributed`` and the weights and groups of a call.
 
     Attributes:
         fitted: After a fit, the reference's ``kernel``, its ``atoms``, and the ``error`` of compressing it: the MMD
             between the landmarks and the whole reference. The root of a biased loss is off by at most that.
 
     Shape:
-        x is (n, d), y is (m, d), x_weights is (n,) and y_weights is (m,). The result is a scalar.
+        x is (n, d), y is (m, d), x_weights is (n,) and y_weights is (m,). x_groups is (n,) or (n, C), and y_groups
+        is (m,) or (m, C). The result is a scalar.
 
     Example:
         >>> loss = MMDLoss()
@@ -103,6 +104,8 @@ class MMDLoss(FittedModule[Reference]):
         *,
         x_weights: ArrayLike | None = None,
         y_weights: ArrayLike | None = None,
+        x_groups: ArrayLike | None = None,
+        y_groups: ArrayLike | None = None,
     ) -> Tensor:
         if y is not None:
             return mmd2(
@@ -112,6 +115,8 @@ class MMDLoss(FittedModule[Reference]):
                 unbiased=self.unbiased,
                 x_weights=x_weights,
                 y_weights=y_weights,
+                x_groups=x_groups,
+                y_groups=y_groups,
                 distributed=self.distributed,
                 group=group,
             )
@@ -119,6 +124,8 @@ class MMDLoss(FittedModule[Reference]):
             raise ValueError("y is None, but this MMDLoss has no reference. Pass y, or call fit(reference) first.")
         if y_weights is not None:
             raise ValueError("y_weights were given without y. A fitted reference has its own weights.")
+        if x_groups is not None or y_groups is not None:
+            raise ValueError("Groups were given without y. A fitted reference has none: pass it as y, with y_groups.")
         reducer = reducer_for(self.distributed, group)
         x, x_weights = reducer.gather(x=x, x_weights=x_weights)
         value: Tensor = self._state()(x, x_weights, self.unbiased, reducer)
