@@ -109,7 +109,7 @@ def test_a_failed_fit_keeps_the_earlier_state(make):
 
 
 def test_bad_settings(make):
-    for ridge in (-1.0, math.nan, "auto", torch.ones(2)):
+    for ridge in (-1.0, math.nan, "best", torch.ones(2)):
         with pytest.raises(ValueError, match=r"(ridge|noise) must be"):
             make(None, ridge=ridge)
     with pytest.raises(ValueError, match="positive definite"):

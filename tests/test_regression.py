@@ -7,8 +7,8 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 from tests import oracle
-from torchkme.features import _landmark_regression, leave_one_out
-from torchkme.kernels import Gaussian, Laplace, Linear
+from torchkme.features import _landmark_regression
+from torchkme.kernels import Gaussian
 from torchkme.nn import GaussianProcess, KernelMachine, KernelRidge
 from torchkme.solvers import Cholesky, ConjugateGradient, ConvergenceError, Nystrom
 
@@ -45,39 +45,9 @@ def test_the_centred_form_has_an_intercept(device):
     assert_close(model.function()(x_new) + model.fitted.intercept, model(x_new))
 
 
-@each_centring
-@pytest.mark.parametrize(("kernel", "twin"), [(Laplace(1.0), oracle.laplace), (Linear(), oracle.linear)])
-def test_leave_one_out_equals_refits(center, kernel, twin):
-    x, y, _ = data(25)
-    y, gram, shifts = torch.stack([y + 5, x[:, 1]], 1), twin(x, x), torch.tensor([0.01, 1.0], dtype=torch.float64)
-
-    def left_out(row, shift):
-        kept = torch.arange(25) != row
-        rest, cross = gram[kept][:, kept], gram[row, kept][None]
-        if center:
-            return centred_ridge(rest, cross, y[kept], shift)[0]
-        return cross[0] @ torch.linalg.solve(rest + shift * torch.eye(24), y[kept])
-
-    expected = [
-        (torch.stack([left_out(row, shift) for row in range(25)]) - y).square().sum(1).mean() for shift in shifts
-    ]
-    assert_close(leave_one_out.errors(kernel(x), y, shifts, center, 1e-12), torch.stack(expected))
-
-
-def test_leave_one_out_tunes_a_bandwidth_only_if_it_is_a_median():
-    x = torch.randn(300, 1)
-    y, kernel = (8 * x).sin() + 0.1 * torch.randn(300, 1), Gaussian()
-    assert KernelRidge(kernel).fit(x, y).fitted.kernel.bandwidth == pytest.approx(oracle.median(x) / 4)
-    assert not kernel.is_resolved
-    assert KernelRidge(Gaussian(1.0)).fit(x, y).fitted.kernel.bandwidth == 1
-    assert KernelRidge(ridge=1e-3).fit(x, y).fitted.kernel.bandwidth == pytest.approx(oracle.median(x))
-    mixed = KernelRidge(Gaussian() + Laplace(3.0)).fit(x, y).fitted.kernel
-    assert mixed.left.bandwidth < oracle.median(x) and mixed.right.bandwidth == 3
-
-
 def test_the_ridges_follow_the_size_of_the_kernel():
     x, y, x_new = data()
-    assert_close(KernelRidge(1e8 * Gaussian()).fit(x, y)(x_new), KernelRidge().fit(x, y)(x_new))
+    assert_close(KernelRidge(1e8 * Gaussian()).fit(x, y)(x_new), KernelRidge(Gaussian()).fit(x, y)(x_new))
 
 
 @pytest.mark.parametrize(("noise", "error"), [(0, 2e-3), (0.3, 0.04)])
@@ -164,8 +134,8 @@ def test_logistic_machine_agrees_with_scikit_learn(center):
 
 def test_a_squared_loss_gives_ridge_regression(device):
     x, y, x_new = data(dtype=torch.float32, device=device)
-    machine = KernelMachine(lambda f, y: (f - y) ** 2 / 2, ridge=1e-3, solver=ConjugateGradient())
-    assert_close(machine.fit(x, y)(x_new), KernelRidge(ridge=1e-3).fit(x, y)(x_new), atol=5e-4, rtol=0)
+    machine = KernelMachine(lambda f, y: (f - y) ** 2 / 2, Gaussian(), ridge=1e-3, solver=ConjugateGradient())
+    assert_close(machine.fit(x, y)(x_new), KernelRidge(Gaussian(), ridge=1e-3).fit(x, y)(x_new), atol=5e-4, rtol=0)
 
 
 @pytest.mark.parametrize("ridge", [1e-2, 1e-6])

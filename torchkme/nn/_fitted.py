@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torchkme._autograd import under_torch_func
 from torchkme._columns import named_copy
-from torchkme._inputs import ArrayLike, as_paired, as_tensor, check_finite
+from torchkme._inputs import ArrayLike, as_paired, as_tensor, as_weights, check_finite, to_widest
 from torchkme._state import Saved, Stateful, check_shapes, reusable
 from torchkme.kernels import Kernel
 from torchkme.kernels._arguments import as_of_now, check_fitted_kernel, check_frozen, frozen, kernel_to_restore
@@ -131,11 +131,12 @@ class FittedModule(Stateful, Generic[_State]):
         """The state for what ``_parse`` returned, given by keyword. It must be differentiable and store nothing."""
         raise NotImplementedError
 
-    def _fit(self: _Self, *data: Any) -> _Self:
+    def _fit(self: _Self, *data: Any, **options: Any) -> _Self:
+        """The options go to ``_solve`` too."""
         with self._fitting():
             tensors = self._parse(*data)
             check_finite(**tensors)
-            self._store(self._solve(**tensors))
+            self._store(self._solve(**tensors, **options))
         return self
 
     def _store(self, state: _State) -> None:
@@ -207,6 +208,26 @@ class FittedModule(Stateful, Generic[_State]):
         super()._apply(fn, recurse)
         self._follow_cast(fn)
         return self
+
+
+def as_row_weights(weights: ArrayLike | None, x: Tensor) -> Tensor | None:
+    """The weights of a fit's rows, in the widest dtype."""
+    if weights is None:
+        return None
+    weights = to_widest(as_tensor(weights, "weights"))
+    if not as_weights(weights, x, "weights").or_nan(weights.min().sqrt() + weights.sum()).isfinite():
+        raise ValueError(
+            f"weights must be finite, not negative and not all zero, got some from {weights.min():g} to "
+            f"{weights.max():g}."
+        )
+    return weights
+
+
+def ridge_or_rule(value: Any, rules: Sequence[str] = ("auto", "loo")) -> Any:
+    """A ridge, or the name of a way to choose it."""
+    if isinstance(value, str) and value not in rules:
+        raise ValueError(f"ridge must be a single number or one of {tuple(rules)}, got {value!r}.")
+    return value if isinstance(value, str) else check_ridge(value)
 
 
 def check_ridge(value: Any, name: str = "ridge") -> Tensor | float:

@@ -17,7 +17,7 @@ from torchkme._inputs import (
 from torchkme._out_of_core.rows import Rows
 from torchkme._progress import part_of, progress_bar
 from torchkme._text import is_text
-from torchkme.features.leave_one_out import best_residuals, target_features
+from torchkme.features.selection import best_residuals, target_features
 from torchkme.gram import LazyGram
 from torchkme.kernels import Gaussian, Kernel, Linear
 from torchkme.kernels._arguments import resolved, solvable

@@ -7,11 +7,11 @@ from torch import Tensor
 
 from torchkme._inputs import ArrayLike, as_comparable, as_paired, check_count, working_dtype
 from torchkme._numerics import with_bad_rows
-from torchkme.features.leave_one_out import target_features
+from torchkme.features.selection import target_features
 from torchkme.gram import Group, LazyGram, Total, fused, reducer_for
 from torchkme.kernels import Kernel
 from torchkme.kernels._arguments import resolved, solvable
-from torchkme.nn._fitted import FittedModule, State, check_ridge
+from torchkme.nn._fitted import FittedModule, State, ridge_or_rule
 from torchkme.nn.operators import KernelRidge
 from torchkme.solvers import Nystrom, Solver
 
@@ -74,7 +74,7 @@ class ConditionalIndependenceLoss(FittedModule[Residuals]):
         kernel_y: Kernel | None = None,
         kernel_z: Kernel | None = None,
         *,
-        ridge: float | Literal["loo"] = "loo",
+        ridge: float | Literal["auto", "loo"] = "auto",
         rank: int = 64,
         solver: Solver | Nystrom | None = None,
         distributed: bool = False,
@@ -82,7 +82,7 @@ class ConditionalIndependenceLoss(FittedModule[Residuals]):
         super().__init__()
         self.kernel_x = solvable(kernel_x, "kernel_x")
         self.kernel_y, self.kernel_z = solvable(kernel_y, "kernel_y"), solvable(kernel_z, "kernel_z")
-        self.ridge = ridge if ridge == "loo" else check_ridge(ridge)
+        self.ridge = ridge_or_rule(ridge)
         self.rank, self.solver, self.distributed = check_count(rank, "rank"), solver, distributed
 
     def fit(self, y: ArrayLike, z: ArrayLike) -> "ConditionalIndependenceLoss":

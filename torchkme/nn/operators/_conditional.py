@@ -1,7 +1,7 @@
 """The conditional mean embedding, and the sum and chain rules."""
 
 from functools import cached_property
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from torchkme.features import Function, LandmarkRegression, Regression, as_query
 from torchkme.kernels import Kernel
 from torchkme.kernels._arguments import kernel_or_default, resolved, solvable
 from torchkme.nn._fitted import State
-from torchkme.nn.operators._ridge import RidgeLayer
+from torchkme.nn.operators._ridge import Ridge, RidgeLayer
 from torchkme.solvers import Nystrom, Solver
 
 Context = tuple[ArrayLike, ArrayLike] | None
@@ -122,8 +122,8 @@ class ConditionalMeanEmbedding(RidgeLayer[_State]):
     marginal of Y (the sum rule), so layers compose: ``second(first(x_new))``.
 
     Args:
-        kernel_x: A positive definite kernel on the inputs; by default a Gaussian with the median bandwidth.
-        kernel_y: The kernel of the resulting embeddings. Leave-one-out measures its error there.
+        kernel_x: A positive definite kernel on the inputs. For the default, see :class:`KernelRidge`.
+        kernel_y: The kernel of the resulting embeddings. The other settings are chosen to predict its features.
         ridge: As for :class:`KernelRidge`.
         center: Gives weights that sum to 1 everywhere. Without it their sum falls to 0 away from the data.
         solver: As for :class:`KernelRidge`. It factorises at the first query, for all later ones.
@@ -149,7 +149,7 @@ class ConditionalMeanEmbedding(RidgeLayer[_State]):
         kernel_x: Kernel | None = None,
         kernel_y: Kernel | None = None,
         *,
-        ridge: Tensor | float | Literal["loo"] = "loo",
+        ridge: Ridge = "auto",
         center: bool = True,
         solver: Solver | Nystrom | None = None,
     ) -> None:
@@ -157,11 +157,13 @@ class ConditionalMeanEmbedding(RidgeLayer[_State]):
         self.kernel_x = solvable(kernel_x, "kernel_x")
         self.kernel_y = kernel_or_default(kernel_y, "kernel_y", own=True)
         if isinstance(self.ridge, str) and not self.kernel_y.is_positive_definite:
-            raise ValueError(f"ridge='loo' needs a positive definite kernel_y, got {kernel_y}. Give ridge a number.")
+            raise ValueError(
+                f"ridge={ridge!r} needs a positive definite kernel_y, got {kernel_y}. Give ridge a number."
+            )
 
     def fit(self, x: ArrayLike, y: ArrayLike) -> "ConditionalMeanEmbedding":
         """Chooses the settings and stores the pairs, detached. To train through the solve, use ``context=``."""
-        return self._fit(x, y)
+        return self._fit(x, y, stored=True)
 
     def forward(self, x_new: ArrayLike | Embedding, context: Context = None) -> Embedding:
         """The conditional at each point, or the marginal of Y where X follows an embedding's atoms and weights."""
@@ -187,10 +189,10 @@ class ConditionalMeanEmbedding(RidgeLayer[_State]):
         prior = prior if isinstance(prior, Embedding) else Embedding(state.kernel_x, as_sample(prior, "prior"))
         return joint(state.x, state.y, state.kernel_x, state.kernel_y, self._conditional(state, prior).weights)
 
-    def _solve(self, x: Tensor, y: Tensor) -> _State:
+    def _solve(self, x: Tensor, y: Tensor, stored: bool = False) -> _State:
         y = as_sample(y, "y")
         kernel_y = resolved(self.kernel_y, y)
-        kernel_x, ridge = self._choose(self.kernel_x, x, y, kernel_y)
+        kernel_x, ridge = self._choose(self.kernel_x, x, y, stored, kernel_y)
         center, landmarks = torch.tensor(self.center), self._landmarks(x)
         return _State(kernel_x=kernel_x, kernel_y=kernel_y, x=x, y=y, ridge=ridge, center=center, landmarks=landmarks)
 

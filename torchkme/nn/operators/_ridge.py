@@ -1,44 +1,70 @@
 """Kernel ridge regression."""
 
 from collections.abc import Iterable, Sequence
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Literal, TypeAlias, TypeVar
 
 from torch import Tensor
 
 from torchkme._autograd import differentiating
 from torchkme._inputs import ArrayLike
 from torchkme.embedding import Embedding
-from torchkme.features import LandmarkRegression, fit_chunks, leave_one_out
+from torchkme.features import LandmarkRegression, fit_chunks
+from torchkme.features.selection import choose, choose_on_grid, is_default
 from torchkme.kernels import Kernel
 from torchkme.kernels._arguments import check_resolved, resolved, solvable
-from torchkme.nn._fitted import FittedModule, State, as_scalar, check_ridge
+from torchkme.nn._fitted import FittedModule, State, as_row_weights, as_scalar, ridge_or_rule
 from torchkme.nn.operators._regression import ExactRegression, FunctionState
 from torchkme.solvers import Nystrom, Solver, exact_solver
 
+Ridge: TypeAlias = Tensor | float | Literal["auto", "loo"]
 _State = TypeVar("_State", bound=State)
 
 
 class RidgeLayer(FittedModule[_State]):
     """The settings of a ridge regression, whatever its targets."""
 
-    def __init__(self, ridge: Tensor | float | Literal["loo"], center: bool, solver: Solver | Nystrom | None) -> None:
+    def __init__(self, ridge: Ridge, center: bool, solver: Solver | Nystrom | None) -> None:
         super().__init__()
-        self.ridge = ridge if isinstance(ridge, str) and ridge == "loo" else check_ridge(ridge)
-        self.center = center
+        self.ridge, self.center = ridge_or_rule(ridge), center
         self.solver = solver if isinstance(solver, Nystrom) else exact_solver(solver)
 
-    def _choose(self, kernel: Kernel, x: Tensor, y: Tensor, kernel_y: Kernel | None = None) -> tuple[Kernel, Tensor]:
-        if not isinstance(self.ridge, str):
-            return resolved(kernel, x), as_scalar(self.ridge)
-        kernel, ridge = leave_one_out.choose(kernel, x, y, self.center, kernel_y)
-        return kernel, as_scalar(ridge)
+    def _choose(
+        self,
+        kernel: Kernel,
+        x: Tensor,
+        y: Tensor,
+        stored: bool,
+        kernel_y: Kernel | None = None,
+        weights: Tensor | None = None,
+    ) -> tuple[Kernel, Tensor]:
+        """With a given ridge, only a ``stored`` fit searches for a kernel: a step of training must stay cheap."""
+        given = None if isinstance(self.ridge, str) else as_scalar(self.ridge)
+        if given is not None and not (stored and is_default(kernel)):
+            return resolved(kernel, x, present=None if weights is None else weights > 0), given
+        if given is None and self.ridge == "loo":
+            if weights is not None:
+                raise ValueError("ridge='loo' takes no weights. Use ridge='auto', or give it a number.")
+            kernel, ridge = choose_on_grid(kernel, x, y, self.center, kernel_y)
+            return kernel, as_scalar(ridge)
+        held = None if given is None else float(given)
+        choice = choose(kernel, x, y, center=self.center, kernel_y=kernel_y, weights=weights, ridge=held)
+        return choice.kernel, as_scalar(choice.ridge) if given is None else given
 
     def _regression(
-        self, kernel: Kernel, x: Tensor, ridge: Tensor, center: bool, landmarks: Tensor | None
+        self,
+        kernel: Kernel,
+        x: Tensor,
+        ridge: Tensor,
+        center: bool,
+        landmarks: Tensor | None,
+        weights: Tensor | None = None,
     ) -> ExactRegression | LandmarkRegression:
         if landmarks is None:
             solver = exact_solver(None) if isinstance(self.solver, Nystrom) else self.solver
-            return ExactRegression(kernel, x, len(x) * ridge, center, solver)
+            importance = None if weights is None else weights / weights.mean()
+            return ExactRegression(kernel, x, len(x) * ridge, center, solver, importance)
+        if weights is not None:
+            raise ValueError("The Nystrom solver takes no weights. Use an exact solver, or repeat the rows.")
         approximation = self.solver if isinstance(self.solver, Nystrom) else Nystrom()
         return LandmarkRegression(kernel, x, landmarks, ridge, center, approximation)
 
@@ -58,9 +84,11 @@ class KernelRidge(RidgeLayer[RidgeState]):
     """The function that minimises ``mean((y - f(x))^2) + ridge |f|^2``, from the system ``K + n ridge I``.
 
     Args:
-        kernel: A positive definite kernel; by default a Gaussian with the median bandwidth.
-        ridge: A number, a scalar tensor or parameter, which gets gradients, or ``"loo"``. That takes the ridge
-            with the least leave-one-out error on up to 1,000 rows, and tunes a bandwidth too if it is a median.
+        kernel: A positive definite kernel. By default a Gaussian, with a fitted bandwidth for each column where
+            that helps.
+        ridge: A number, or a scalar tensor or parameter, which gets gradients. ``"auto"`` takes the one with the
+            greatest marginal likelihood, and tunes a median bandwidth too. ``"loo"`` takes the least leave-one-out
+            error on a grid of ridges and multiples of the median.
         center: Fits an intercept, without penalty. False gives the textbook form, which is scikit-learn's.
         solver: One of :mod:`torchkme.solvers`. The default is exact; ``Nystrom`` serves millions of rows.
 
@@ -82,16 +110,19 @@ class KernelRidge(RidgeLayer[RidgeState]):
         self,
         kernel: Kernel | None = None,
         *,
-        ridge: Tensor | float | Literal["loo"] = "loo",
+        ridge: Ridge = "auto",
         center: bool = True,
         solver: Solver | Nystrom | None = None,
     ) -> None:
         super().__init__(ridge, center, solver)
         self.kernel = solvable(kernel)
 
-    def fit(self, x: ArrayLike, y: ArrayLike) -> "KernelRidge":
-        """Solves and stores the result, detached. To train through the solve, use ``context=``."""
-        return self._fit(x, y)
+    def fit(self, x: ArrayLike, y: ArrayLike, weights: ArrayLike | None = None) -> "KernelRidge":
+        """Solves and stores the result, detached. To train through the solve, use ``context=``.
+
+        A row of weight 2 counts as that row given twice. NaN or inf raises ``ValueError``, and keeps the earlier fit.
+        """
+        return self._fit(x, y, weights=weights, stored=True)
 
     def fit_stream(self, chunks: Iterable[Sequence[ArrayLike]]) -> "KernelRidge":
         """Fits in one pass over ``(x, y)`` chunks, such as a ``DataLoader``'s, and keeps none of them.
@@ -118,10 +149,10 @@ class KernelRidge(RidgeLayer[RidgeState]):
         """The fit less its intercept, as an RKHS function; a batch of them for several outputs."""
         return self._state(context).embedding()
 
-    def _solve(self, x: Tensor, y: Tensor) -> RidgeState:
-        targets = y.reshape(len(y), -1)
-        kernel, ridge = self._choose(self.kernel, x, targets)
-        regression = self._regression(kernel, x, ridge, self.center, self._landmarks(x))
+    def _solve(self, x: Tensor, y: Tensor, weights: ArrayLike | None = None, stored: bool = False) -> RidgeState:
+        targets, weights = y.reshape(len(y), -1), as_row_weights(weights, x)
+        kernel, ridge = self._choose(self.kernel, x, targets, stored, weights=weights)
+        regression = self._regression(kernel, x, ridge, self.center, self._landmarks(x), weights)
         if isinstance(regression, LandmarkRegression) and not differentiating():
             return RidgeState.of(regression.fit(targets, once=True), y.shape[1:], ridge=ridge)
         return RidgeState.of(regression.fit(targets), y.shape[1:], ridge=ridge)

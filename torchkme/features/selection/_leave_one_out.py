@@ -1,4 +1,4 @@
-"""Chooses the ridge and the input bandwidth by the closed form of the leave-one-out error.
+"""The leave-one-out error of many ridges at once, in closed form.
 
 With ``A = (K + shift I)^-1``, leaving row i out gives it the error ``(A y)_i / A_ii``. An intercept turns A into
 ``A - A 1 1'A / 1'A 1``. If ``K = G G'`` with orthogonal columns of squared norms e, then
@@ -12,8 +12,10 @@ from torch import Tensor
 
 from torchkme._inputs import check_finite
 from torchkme.features._cholesky import PivotedCholesky, pivoted_cholesky
+from torchkme.features.selection._bandwidths import by_medians
+from torchkme.features.selection._observations import observations
 from torchkme.gram import LazyGram, spread_rows
-from torchkme.kernels import Kernel, RadialKernel
+from torchkme.kernels import Kernel
 from torchkme.kernels._arguments import resolved
 
 _ROWS = 1000  # the decompositions take cubic time
@@ -26,12 +28,21 @@ _RESIDUAL_ELEMENTS = 2**21
 _FEATURE_TOLERANCE = 1e-4
 
 
-def choose(kernel: Kernel, x: Tensor, y: Tensor, center: bool, kernel_y: Kernel | None = None) -> tuple[Kernel, float]:
-    """The resolved kernel and the ridge with the least error in the (n, c) targets, or in their features."""
+def choose_on_grid(
+    kernel: Kernel, x: Tensor, y: Tensor, center: bool, kernel_y: Kernel | None = None
+) -> tuple[Kernel, float]:
+    """The resolved kernel and the ridge with the least leave-one-out error in the (n, c) targets, or their features.
+
+    It tries 13 ridges and 4 multiples of each median, on at most 1,000 distinct rows.
+    """
     check_finite(x=x, y=y)
-    n, candidates = len(x), [kernel] if kernel.is_resolved else [_stretched(kernel, x, by) for by in _STRETCHES]
+    stretches = _STRETCHES[:1] if kernel.is_resolved else _STRETCHES
+    candidates = [by_medians(kernel, resolved(kernel, x)).stretched(stretch) for stretch in stretches]
     with torch.no_grad():
-        rows = spread_rows(min(n, _ROWS), n, x.device)
+        found = observations(x, y)
+        distinct = found.rows if found.copies > 1 else torch.arange(len(x), device=x.device)
+        n = len(distinct)
+        rows = distinct[spread_rows(min(n, _ROWS), n, x.device)]
         x, y = x.detach()[rows], y.detach()[rows]
         if kernel_y is not None:
             outputs = kernel_y(y).detach()
@@ -43,15 +54,6 @@ def choose(kernel: Kernel, x: Tensor, y: Tensor, center: bool, kernel_y: Kernel 
         best, step = divmod(int(scores.nan_to_num(torch.inf).argmin()), len(_RIDGES))
     # The shift is a ratio of noise to signal, so it is what carries over from a subsample.
     return candidates[best], size * max(_RIDGES[step] * len(x) / n, _RIDGES[0])
-
-
-def _stretched(kernel: Kernel, x: Tensor, stretch: float) -> Kernel:
-    """The kernel with each of its medians taken on x, times ``stretch``."""
-    result, parts = resolved(kernel, x), dict(kernel.named_modules(remove_duplicate=False))
-    for name, part in result.named_modules():
-        if isinstance(part, RadialKernel) and part.base_bandwidth is not None and not parts[name].is_resolved:
-            part.base_bandwidth = part.base_bandwidth * stretch
-    return result
 
 
 def errors(gram: LazyGram, y: Tensor, shifts: Tensor, center: bool, negligible: float) -> Tensor:

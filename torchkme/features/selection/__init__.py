@@ -1,0 +1,20 @@
+"""Model selection: the bandwidths, the ridge and the noise that suit a table. Every layer chooses here."""
+
+from torchkme.features.selection._bandwidths import is_default, spreads
+from torchkme.features.selection._choice import Choice, choose
+from torchkme.features.selection._leave_one_out import best_residuals, choose_on_grid, target_features
+from torchkme.features.selection._observations import Observations, folds, label_numbers, observations
+
+__all__ = [
+    "Choice",
+    "Observations",
+    "best_residuals",
+    "choose",
+    "choose_on_grid",
+    "folds",
+    "is_default",
+    "label_numbers",
+    "observations",
+    "spreads",
+    "target_features",
+]
