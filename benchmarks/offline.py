@@ -40,15 +40,13 @@ class Kernel:
     @property
     def role(self) -> str:
         """``tensor``, ``repair``, ``exact`` or ``packing``."""
-        source = self.compiled.src.fn.src
-        if self.compiled.name != "sweep":
-            return "packing"
-        return "tensor" if "tl.dot" in source else "repair" if "lists" in source else "exact"
+        regime = self.compiled.name.split("_")[0]
+        return {"resident": "tensor", "streamed": "tensor", "": "packing"}.get(regime, regime)
 
     @property
     def shape(self) -> shapes.Shape | None:
-        """Of a sweep, whose source states it."""
-        stated = re.search(r"# (Shape\(.*\))", self.compiled.src.fn.src)
+        """Of a sweep, whose docstring states it."""
+        stated = re.search(r"(Shape\(.*\))", self.compiled.src.fn.src)
         return stated and shapes.Shape(*map(int, re.findall(r"\d+", stated[1])))
 
     @cached_property

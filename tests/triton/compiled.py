@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+import triton
 
 import torchkme as kme
 from benchmarks.offline import kernels_of
@@ -14,8 +15,8 @@ from torchkme._backends.triton import schedule, shapes
 from torchkme.gram._median import _pair
 from torchkme.kernels import Gaussian, Laplace, Matern, Polynomial, RationalQuadratic
 
-# sm_86 and later consumer GPUs share sm_80's table, and have less shared memory than it.
-SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}
+# sm_80 has more, but shares its table with sm_86, sm_89 and sm_120.
+SHARED_KB = {75: 64, 80: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 UNIT = Gaussian(1.0)
 
 
@@ -69,11 +70,21 @@ OTHERS = {
     "narrow fourier": (fourier(3), False),
     "wide fourier": (fourier(64), True),
 }
-CASES = [(name, 90) for name in REGIMES | OTHERS] + [(name, 80) for name in shapes.hardware((8, 0), 1).table]
+# Each compilation takes seconds, so the cards that have one table divide its regimes among them.
+BY_CAPABILITY = {
+    75: ["narrow 4", "block"],
+    80: ["narrow", "resident 32", "streamed", "double"],
+    89: ["narrow 12", "resident 64"],
+    90: [*REGIMES, *OTHERS],
+    100: ["resident 64", "streamed", "double"],
+    120: ["resident 64"],
+}
+CASES = [(name, capability) for capability, names in BY_CAPABILITY.items() for name in names]
 
 
 def test_the_cases_cover_the_launch_table():
     assert REGIMES.keys() == shapes.hardware((9, 0), 1).table.keys()
+    assert {name for name, capability in CASES if capability < 90} == shapes.hardware((8, 0), 1).table.keys()
 
 
 @pytest.mark.parametrize(("name", "capability"), CASES)
@@ -83,12 +94,21 @@ def test_kernels_fit_the_hardware(name, capability):
     table = shapes.hardware(divmod(capability, 10), 1).table
     assert name not in table or table[name] in [kernel.shape for kernel in kernels]
     assert on_tensor_cores == any(kernel.role == "tensor" for kernel in kernels)
-    assert all(kernel.shared_bytes <= SHARED_BYTES[capability] for kernel in kernels)
+    assert all(kernel.shared_bytes <= SHARED_KB[capability] * 1024 for kernel in kernels)
     for kernel in [kernel for kernel in kernels if kernel.role != "packing"]:
         hot = sum(map(kernel.opcodes, kernel.hot_loops), Counter())
         assert not hot["STL"] + hot["LDL"], f"the {kernel.role} loop spills"
-        if kernel.role == "tensor":
-            assert hot["DMMA" if name == "double" else "HGMMA" if capability == 90 else "HMMA"]
+        if kernel.role == "tensor" and name != "double":
+            assert hot["HGMMA"] if capability == 90 else hot["HMMA"] + hot["UTCHMMA"]
+        elif kernel.role == "tensor" and capability <= 90:  # on later cards, it depends on Triton's version
+            assert hot["DMMA"]
+
+
+def test_an_older_triton_is_kept_from_blackwells_tensor_memory(monkeypatch):
+    monkeypatch.setattr(triton, "__version__", "3.7.1")
+    (kernel,) = [kernel for kernel in kernels_of(gradient(64), 100) if kernel.role == "tensor"]
+    assert "mma.sync" in kernel.compiled.asm["ptx"]
+    assert "tcgen05" not in kernel.compiled.asm["ptx"]
 
 
 @pytest.mark.parametrize("d", [3, 64])

@@ -36,7 +36,7 @@ def launches(monkeypatch):
         run(launch, arguments)
         launch.compiled, names = None, launch.kernel.arg_names
         if "splits" in names:
-            kind = "tensor" if "pack0_x" in names else "repair" if "lists" in names else "exact"
+            kind = "tensor" if "packed_x" in names else "repair" if "lists" in names else "exact"
             named = dict(zip(names, arguments, strict=True))
             seen.append(
                 (kind, launch.programs, named | ({"lists": named["lists"].clone()} if "lists" in names else {}))

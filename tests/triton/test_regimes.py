@@ -213,4 +213,4 @@ def test_lower_precision_only_on_request(configure, launches, request):
     torch.set_float32_matmul_precision("high")
     (cheap,) = torch.autograd.grad(Gaussian(1.0)(x, y.detach()).sum(), x)
     assert (cheap - expected).norm() < 2**-10 * expected.norm()
-    assert [arguments["pack0_x"].shape[2] for kind, _, arguments in launches if kind == "tensor"] == [2, 1]
+    assert [arguments["packed_x"].shape[2] for kind, _, arguments in launches if kind == "tensor"] == [2, 1]

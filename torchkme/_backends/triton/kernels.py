@@ -15,7 +15,7 @@ from torchkme._backends.triton.resident import ResidentWriter
 from torchkme._backends.triton.shapes import NARROW, RESIDENT, Hardware, Shape, smallest_fit
 from torchkme._backends.triton.streamed import StreamedWriter
 from torchkme._backends.triton.tensor import TensorWriter, pack_key
-from torchkme._backends.triton.writer import Variant
+from torchkme._backends.triton.variant import Variant
 
 _WARP_CELLS = 112 * 32  # of tiles and accumulators, with room left for the temporaries
 
@@ -25,7 +25,6 @@ class Kernels:
 
     def __init__(self, variant: Variant, hardware: Hardware, pieces: int) -> None:
         self.variant, self.hardware, self.pieces = variant, hardware, pieces
-        self.wide_widths = [width for width in variant.widths if width > NARROW]
         self.output_bytes = sum(map(variant.output_width, variant.sweep.outputs)) * variant.dtype.itemsize
         self.packed_widths = _packed_widths(variant) if "streamed" in hardware.table else {}
         self.packed_width = sum(self.packed_widths.values())
@@ -33,7 +32,7 @@ class Kernels:
 
     @cached_property
     def exact_regime(self) -> str:
-        if self.wide_widths:
+        if max(self.variant.widths) > NARROW:
             return "block"
         sweep, widths = self.variant.sweep, self.variant.widths
         held = sum(widths[factor.x] * (2 if factor.argument == "cross" else 1) for factor in sweep.factors)

@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from torchkme._backends.terms import Factor
 from torchkme._backends.triton.kernels import Kernels
-from torchkme._backends.triton.packing import pack, pack_columns
+from torchkme._backends.triton.packing import Packed, pack, pack_columns
 from torchkme._backends.triton.schedule import Buffer, Schedule
 from torchkme._backends.triton.shapes import Hardware, Shape
-from torchkme._backends.triton.sweeps import Job
-from torchkme._backends.triton.writer import Variant
+from torchkme._backends.triton.sweeps import Job, Output
+from torchkme._backends.triton.variant import Variant
 
 _LEAST_TENSOR_ROWS = 32
 _LEAST_TENSOR_TILES = 4  # of a program, to pay for its start and its final additions
@@ -44,7 +45,8 @@ def add_job(
     if not batch * n * m:
         return
     widths = tuple([operand.shape[-1] if len(operand.shape) > 1 else 0 for operand in inputs])
-    kernels = _kernels(Variant(job.sweep, widths, dtype, batched), hardware, pieces)
+    variant = Variant(job.sweep, widths, dtype, batched)
+    kernels = _kernels(variant, hardware, pieces)
     on_tensor_cores = (
         batch * n * m * kernels.packed_width > hardware.least_tensor_work and min(n, m) >= _LEAST_TENSOR_ROWS
     )
@@ -59,39 +61,46 @@ def add_job(
     parts, targets = shape.rows // block.rows if on_tensor_cores else 1, list(shared)
     if private:
         targets = [
-            _copies(schedule, output.reduction, target, splits, -(-n // shape.rows) * parts)
+            _copies(schedule, output, target, splits, -(-n // shape.rows) * parts)
             for output, target in zip(job.sweep.outputs, shared, strict=True)
         ]
-    strides = [operand.stride for operand in inputs] if batched else []
-    arguments = [n, m, batch, splits, span, int(private), job.coefficient, *inputs, *strides]
-    arguments += kernels.wide_widths + targets
+    arguments: dict[str, Any] = {"first_program": 0, "n": n, "m": m, "batch": batch, "splits": splits, "span": span}
+    arguments |= {"private": int(private), "coefficient": job.coefficient}
+    for name, operand, width in zip(variant.operand_names, inputs, widths, strict=True):
+        arguments |= {f"{name}_ptr": operand, f"{name}_stride": operand.stride, f"{name}_width": width}
+    arguments |= {f"{name}_out": target for name, target in zip(variant.output_names, targets, strict=True)}
 
     if on_tensor_cores:
-        _add_tensor_sweep(schedule, kernels, inputs, arguments, blocks * splits, span)
+        _add_tensor_sweep(schedule, kernels, inputs, arguments, blocks * splits)
     else:
-        schedule.launch(kernels.exact(shape), blocks * splits, [0, *arguments], shape)
+        schedule.launch(kernels.exact(shape), blocks * splits, arguments, shape)
     for target, copies in zip(shared, targets, strict=True):
         if copies is not target:
             schedule.call(_add_up, target, copies)
 
 
 def _add_tensor_sweep(
-    schedule: Schedule, kernels: Kernels, inputs: Sequence[Buffer], arguments: list[Any], programs: int, span: int
+    schedule: Schedule, kernels: Kernels, inputs: Sequence[Buffer], arguments: dict[str, Any], programs: int
 ) -> None:
     """Each program has scratch of its own, so a large sweep runs in waves that fill the processors evenly."""
     (kernel, writer), shape, hardware = kernels.tensor, kernels.tensor_shape, kernels.hardware
-    own = [(span + 1, torch.int32)] * bool(writer.distances) + writer.scratch
-    bytes_each = hardware.processors * sum(count * dtype.itemsize for count, dtype in own)
+    own = dict(writer.scratch)
+    if writer.distances:
+        own["lists"] = arguments["span"] + 1, torch.int32
+    bytes_each = hardware.processors * sum(count * dtype.itemsize for count, dtype in own.values())
     wave = min(programs, max(1, _WAVE_BYTES // bytes_each) * hardware.processors) if own else programs
-    scratch = [schedule.scratch((wave, count), dtype) for count, dtype in own]
-    packs = _packs(schedule, kernels, inputs)
-    columns = [pack_columns(schedule, inputs[slot], kernels.variant.dtype) for slot in writer.transposed]
+    arguments = arguments | {name: schedule.scratch((wave, count), dtype) for name, (count, dtype) in own.items()}
+    for key, name in writer.packs.items():
+        packed = _pack(schedule, kernels, key, inputs)._asdict() | {"width": kernels.layouts[key].width}
+        arguments |= {f"{name}_{field}": value for field, value in packed.items()}
+    for name, slot in writer.transposed.items():
+        arguments[name] = pack_columns(schedule, inputs[slot], kernels.variant.dtype)
     block = hardware.table["block"]
     for first in range(0, programs, wave):
-        count = min(wave, programs - first)
-        schedule.launch(kernel, count, [first, *arguments, *packs, *scratch, *columns], shape)
+        count, arguments["first_program"] = min(wave, programs - first), first
+        schedule.launch(kernel, count, arguments, shape)
         if writer.distances:
-            schedule.launch(kernels.repair, count * shape.rows // block.rows, [first, *arguments, scratch[0]], block)
+            schedule.launch(kernels.repair, count * shape.rows // block.rows, arguments, block)
 
 
 def _cut(
@@ -110,10 +119,10 @@ def _cut(
     return -(-tiles // span), span, private
 
 
-def _copies(schedule: Schedule, reduction: str, target: Buffer, splits: int, blocks: int) -> Buffer:
-    if reduction in ("matrix", "new_matrix"):  # each cell has one writer
+def _copies(schedule: Schedule, output: Output, target: Buffer, splits: int, blocks: int) -> Buffer:
+    if output.is_matrix:  # each cell has one writer
         return target
-    count = splits * blocks if reduction in ("total", "metric") else splits
+    count = splits * blocks if output.reduction in ("total", "metric") else splits
     copies = schedule.scratch((count, *target.shape), target.dtype)
     schedule.call(Tensor.zero_, copies)
     return copies
@@ -123,12 +132,10 @@ def _add_up(target: Tensor, copies: Tensor) -> None:
     target += copies.sum(0).view_as(target)
 
 
-def _packs(schedule: Schedule, kernels: Kernels, inputs: Sequence[Buffer]) -> list[Any]:
-    variant = kernels.variant
-    arguments: list[Any] = []
-    for key, layout in kernels.layouts.items():
-        is_distance = key.argument == "distance"
-        given = (key.metric if variant.is_per_feature(key.metric) else None) if is_distance else variant.sweep.origin
-        x, extra = [None if slot is None else inputs[slot] for slot in (key.x, given)]
-        arguments += [*pack(schedule, is_distance, x, inputs[key.y], extra, layout), layout.width]
-    return arguments
+def _pack(schedule: Schedule, kernels: Kernels, key: Factor, inputs: Sequence[Buffer]) -> Packed:
+    variant, is_distance = kernels.variant, key.argument == "distance"
+    metric = key.metric if variant.is_per_feature(key.metric) else None
+    x, given = [
+        None if slot is None else inputs[slot] for slot in (key.x, metric if is_distance else variant.sweep.origin)
+    ]
+    return pack(schedule, is_distance, x, inputs[key.y], given, kernels.layouts[key])

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """Operands for tensor cores: centred, scaled into float16's range and split into a high and a low half.
 
 Three half-precision products then give 22 bits, at twice the rate of three TF32 products. Packing takes two launches:
@@ -51,35 +52,61 @@ def pack(
     batch, m, width = y.shape
     x = None if is_distance and x is y else x
     n = 0 if x is None else x.shape[1]
-    centre = schedule.scratch((batch, width), layout.real) if is_distance else given
-    reach = schedule.scratch((batch, 2, width), layout.real, zeroed=True)
-    points = [x, y, n, m, x.stride if x else 0, y.stride, width, centre, reach]
-    settings = [is_distance, _ROWS, min(_FEATURES, triton.next_power_of_2(layout.width))]
-
+    features = min(_FEATURES, triton.next_power_of_2(layout.width))
     span = triton.cdiv(n + m, _ROWS * _REACH_PROGRAMS) * _ROWS
-    programs = (triton.cdiv(n, span) + triton.cdiv(m, span)) * triton.cdiv(width, settings[2])
-    schedule.launch(_reach_kernel, batch * programs, [*points, programs, span, *settings])
+    programs = (triton.cdiv(n, span) + triton.cdiv(m, span)) * triton.cdiv(width, features)
+    shared = {
+        "x": x,
+        "y": y,
+        "n": n,
+        "m": m,
+        "x_stride": x.stride if x else 0,
+        "y_stride": y.stride,
+        "width": width,
+        "centre": schedule.scratch((batch, width), layout.real) if is_distance else given,
+        "reach": schedule.scratch((batch, 2, width), layout.real, zeroed=True),
+        "DISTANCE": is_distance,
+        "ROWS": _ROWS,
+        "FEATURES": features,
+    }
+    schedule.launch(_reach_kernel, batch * programs, shared | {"programs": programs, "span": span})
 
     def room(rows: int) -> tuple[Buffer, Buffer]:
-        shape = (batch, _padded(rows), layout.pieces, layout.width)
-        return schedule.scratch(shape, layout.dtype), schedule.scratch(shape[:2], layout.real)
+        points = schedule.scratch((batch, _padded(rows), layout.pieces, layout.width), layout.dtype)
+        return points, schedule.scratch((batch, _padded(rows)), layout.real)
 
-    right = room(m)
-    left = room(n) if n else right
+    packed_y, y_norms = room(m)
+    packed_x, x_norms = room(n) if n else (packed_y, y_norms)
     unit, restore = schedule.scratch((batch,), torch.float64), schedule.scratch((batch, width), layout.real)
-    packed, metric = Packed(left[0], right[0], left[1], right[1], unit, restore), given if is_distance else None
-    sizes = [_padded(n), _padded(m), metric.stride if metric else 0, layout.width]
-    arguments = [*points, metric, *packed, *sizes, layout.pieces, TOP, LEAST, *settings]
+    metric = given if is_distance else None
+    arguments = shared | {
+        "metric": metric,
+        "metric_stride": metric.stride if metric else 0,
+        "packed_x": packed_x,
+        "packed_y": packed_y,
+        "x_norms": x_norms,
+        "y_norms": y_norms,
+        "unit": unit,
+        "restore": restore,
+        "padded_n": _padded(n),
+        "padded_m": _padded(m),
+        "padded_width": layout.width,
+        "PIECES": layout.pieces,
+        "TOP": TOP,
+        "LEAST": LEAST,
+    }
     schedule.launch(_pack_kernel, batch * (_padded(n) + _padded(m)) // _ROWS, arguments)
-    return packed
+    return Packed(packed_x, packed_y, x_norms, y_norms, unit, restore)
 
 
 def pack_columns(schedule: Schedule, narrow: Buffer, dtype: torch.dtype) -> Buffer:
     """An operand that is too narrow for the tensor cores, as (batch, d, padded n)."""
     batch, n, width = narrow.shape
     columns = schedule.scratch((batch, width, _padded(n)), dtype)
-    arguments = [narrow, columns, n, narrow.stride, width, ROW_MULTIPLE]
-    schedule.launch(_columns_kernel, batch * _padded(n) // ROW_MULTIPLE, arguments)
+    sizes = {"n": n, "stride": narrow.stride, "width": width, "ROWS": ROW_MULTIPLE}
+    schedule.launch(
+        _columns_kernel, batch * _padded(n) // ROW_MULTIPLE, {"narrow": narrow, "columns": columns, **sizes}
+    )
     return columns
 
 
@@ -93,7 +120,7 @@ _ANY = {"do_not_specialize": _SIZES, "do_not_specialize_on_alignment": ["x", "y"
 
 
 @triton.jit(**_ANY)
-def _reach_kernel(  # type: ignore[no-untyped-def]
+def _reach_kernel(
     x, y, n: tl.int64, m: tl.int64, x_stride: tl.int64, y_stride: tl.int64, width, centre, reach,
     programs: tl.int64, span: tl.int64, DISTANCE: tl.constexpr, ROWS: tl.constexpr, FEATURES: tl.constexpr,
 ):
@@ -122,7 +149,7 @@ def _reach_kernel(  # type: ignore[no-untyped-def]
 
 
 @triton.jit
-def _sample_mean(points, n, features, width, dtype: tl.constexpr):  # type: ignore[no-untyped-def]
+def _sample_mean(points, n, features, width, dtype: tl.constexpr):
     """Of one row from each of 64 equal runs. Any centre is correct, and this one is nearly as close as the mean."""
     runs = tl.arange(0, 64).to(tl.int64)
     rows = (runs * n + runs * 2654435761 % n) // 64
@@ -131,7 +158,7 @@ def _sample_mean(points, n, features, width, dtype: tl.constexpr):  # type: igno
 
 
 @triton.jit
-def _widen(reach, points, middle, top, end, features, width, ROWS: tl.constexpr):  # type: ignore[no-untyped-def]
+def _widen(reach, points, middle, top, end, features, width, ROWS: tl.constexpr):
     largest = tl.zeros((ROWS, features.shape[0]), middle.dtype)
     for start in range(top, end, ROWS):
         sizes = tl.abs(_moved(points, middle, start + tl.arange(0, ROWS).to(tl.int64), end, features, width))
@@ -140,7 +167,7 @@ def _widen(reach, points, middle, top, end, features, width, ROWS: tl.constexpr)
 
 
 @triton.jit(**_ANY)
-def _pack_kernel(  # type: ignore[no-untyped-def]
+def _pack_kernel(
     x, y, n: tl.int64, m: tl.int64, x_stride: tl.int64, y_stride: tl.int64, width, centre, reach, metric,
     packed_x, packed_y, x_norms, y_norms, unit, restore,
     padded_n: tl.int64, padded_m: tl.int64, metric_stride: tl.int64, padded_width,
@@ -192,7 +219,7 @@ def _pack_kernel(  # type: ignore[no-untyped-def]
 
 
 @triton.jit(do_not_specialize=["n", "stride"], do_not_specialize_on_alignment=["narrow"])
-def _columns_kernel(narrow, columns, n: tl.int64, stride: tl.int64, width, ROWS: tl.constexpr):  # type: ignore[no-untyped-def]
+def _columns_kernel(narrow, columns, n: tl.int64, stride: tl.int64, width, ROWS: tl.constexpr):
     first, padded = tl.program_id(0).to(tl.int64) * ROWS, (n + ROWS - 1) // ROWS * ROWS
     problem, rows = first // padded, first % padded + tl.arange(0, ROWS)
     for k in range(width):
@@ -201,13 +228,13 @@ def _columns_kernel(narrow, columns, n: tl.int64, stride: tl.int64, width, ROWS:
 
 
 @triton.jit
-def _reaches(reach, features, width, LEAST: tl.constexpr):  # type: ignore[no-untyped-def]
+def _reaches(reach, features, width, LEAST: tl.constexpr):
     of_y = tl.maximum(_entries(reach, 0, features, width, 0.0, tl.float64), LEAST)
     return of_y, tl.maximum(_entries(reach, width, features, width, 0.0, tl.float64), LEAST)
 
 
 @triton.jit
-def _entries(vector, start, features, width, absent: tl.constexpr, dtype: tl.constexpr):  # type: ignore[no-untyped-def]
+def _entries(vector, start, features, width, absent: tl.constexpr, dtype: tl.constexpr):
     entries = tl.full(features.shape, absent, dtype)
     if vector is not None:
         entries = tl.load(vector + start + features, features < width, absent).to(dtype)
@@ -215,7 +242,7 @@ def _entries(vector, start, features, width, absent: tl.constexpr, dtype: tl.con
 
 
 @triton.jit
-def _moved(points, middle, rows, end, features, width):  # type: ignore[no-untyped-def]
+def _moved(points, middle, rows, end, features, width):
     mask = (rows[:, None] < end) & (features[None, :] < width)
     block = tl.load(points + rows[:, None] * width + features[None, :], mask, 0.0).to(middle.dtype)
     return tl.where(mask, block - middle[None, :], 0.0)

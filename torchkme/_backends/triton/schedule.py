@@ -4,14 +4,13 @@ A launch through ``triton.jit`` inspects every argument. A replay only fills in 
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from torchkme._backends.triton.code import OPTIONS
 from torchkme._backends.triton.shapes import Shape
 
 _ALIGNMENT = 256
@@ -41,12 +40,15 @@ class Buffer(NamedTuple):
 
 
 class Launch:
-    def __init__(self, kernel: Any, programs: int, arguments: Sequence[Any], shape: Shape | None) -> None:
-        self.kernel, self.programs, self.arguments = kernel, programs, list(arguments)
-        self.options: dict[str, Any] = {"num_stages": 1, **OPTIONS}
+    def __init__(self, kernel: Any, programs: int, arguments: Mapping[str, Any], shape: Shape | None) -> None:
+        """The kernel takes those of the arguments that its parameters name."""
+        self.kernel, self.programs = kernel, programs
+        self.arguments = [arguments[name] for name in kernel.arg_names]
+        # Triton 3.10 drops fused multiply-adds from its defaults.
+        self.options: dict[str, Any] = {"num_stages": 1, "enable_fp_fusion": True}
         if shape:
             self.options |= {"num_warps": shape.warps, "num_stages": shape.stages, "maxnreg": shape.registers or None}
-        self.addresses = [(i, a.tensor, a.offset or 0) for i, a in enumerate(arguments) if isinstance(a, Buffer)]
+        self.addresses = [(i, a.tensor, a.offset or 0) for i, a in enumerate(self.arguments) if isinstance(a, Buffer)]
         self.compiled: Callable[..., None] | None = None
 
     def __call__(self, tensors: Sequence[Tensor], starts: Sequence[int], stream: int) -> None:
@@ -84,7 +86,7 @@ class Schedule:
         yield
         self._used[_SCRATCH] = before
 
-    def launch(self, kernel: Any, programs: int, arguments: Sequence[Any], shape: Shape | None = None) -> None:
+    def launch(self, kernel: Any, programs: int, arguments: Mapping[str, Any], shape: Shape | None = None) -> None:
         self._steps.append(Launch(kernel, programs, arguments, shape))
 
     def call(self, function: Callable[..., object], *buffers: Buffer) -> None:

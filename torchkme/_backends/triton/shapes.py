@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import triton
+from torch.torch_version import TorchVersion
+
 NARROW = 8  # up to this width an operand's features are unrolled, and its rows stay in registers
 RESIDENT = 128  # up to this width tensor cores take all features in one product, and accumulate in registers
 
@@ -41,6 +44,14 @@ _HOPPER = {
     "streamed": Shape(128, 128, 8, 3, features=64, group=512),
     "double": Shape(64, 32, 4, 2, features=16, group=256),
 }
+# Triton 3.6 and 3.7 fail to compile these sweeps for the tensor memory of compute capability 10. They use it only with
+# 4 or 8 warps, so these shapes get the older tensor-core instructions.
+_WITHOUT_TENSOR_MEMORY = {
+    "resident 32": Shape(32, 64, 2, 3),
+    "resident 64": Shape(32, 32, 2, 3),
+    "streamed": Shape(128, 64, 16, 3, features=32, group=512),
+    "double": Shape(32, 32, 2, 2, features=16, group=256),
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +65,15 @@ class Hardware:
 
 
 def hardware(capability: tuple[int, int], processors: int) -> Hardware:
-    tensor = _HOPPER if capability[0] == 9 else _PORTABLE if capability[0] >= 8 else {}
+    major, _ = capability
+    if major < 8:
+        tensor = {}
+    elif major == 9:
+        tensor = _HOPPER
+    elif major in (10, 11) and TorchVersion(triton.__version__) < (3, 8):
+        tensor = _WITHOUT_TENSOR_MEMORY
+    else:
+        tensor = _PORTABLE
     return Hardware(_EXACT | tensor, processors, 16 * processors)
 
 

@@ -35,6 +35,10 @@ class Output(NamedTuple):
     multiple: int = 1
     points: Factor = Factor("dot", IDENTITY, None)
 
+    @property
+    def is_matrix(self) -> bool:
+        return self.reduction in ("matrix", "new_matrix")
+
 
 class Sweep(NamedTuple):
     """What one kernel computes. Slots count from 0 in order of use, so that like terms share a kernel."""

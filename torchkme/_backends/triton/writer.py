@@ -1,131 +1,119 @@
 """What the source of every sweep shares: the program's place, narrow operands, weights and row-wise sums."""
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from torchkme._backends import profiles
 from torchkme._backends.terms import X_SIDE, Y_SIDE, Factor
 from torchkme._backends.triton import functions
-from torchkme._backends.triton.code import Code, jit
+from torchkme._backends.triton.code import Code, Parameter, jit
 from torchkme._backends.triton.shapes import NARROW, Shape
-from torchkme._backends.triton.sweeps import Output, Part, Sweep
+from torchkme._backends.triton.sweeps import Output, Part
+from torchkme._backends.triton.variant import Variant
 
 # A launch starts at `first_program`. The columns are cut into `splits` runs of `span` tiles. With `private` = 1 each
 # program has its own targets.
-SIZES = ("first_program", "n", "m", "batch", "splits", "span", "private", "coefficient")
-
-
-class Variant(NamedTuple):
-    """All that a kernel's source depends on."""
-
-    sweep: Sweep
-    widths: tuple[int, ...]  # by slot; 0 for a scalar
-    dtype: torch.dtype
-    batched: bool
-
-    def output_width(self, output: Output) -> int:
-        slot = output.points.metric if output.reduction == "metric" else output.points.y
-        return 1 if slot is None else max(1, self.widths[slot])
-
-    def is_per_feature(self, metric: int | None) -> bool:
-        return metric is not None and self.widths[metric] > 0
+_SIZES = ("first_program", "n", "m", "batch", "splits", "span", "private", "coefficient")
+_RELATIONS = {"distinct": "!=", "upper": ">", "lower": "<", "half": ">="}  # of j to i
 
 
 class Writer:
     """Writes a kernel in three parts: ``before`` the loop over tiles of columns, the ``loop``, and ``after`` it.
 
-    The kernel takes ``SIZES``, the operands, their batch strides if any, their widths, the targets, then ``extra``.
+    A method that returns text has added the lines that it needs, and returns an expression for the result.
     Offsets that grow with n, m or the batch are 64-bit scalars or live outside the loop; those in a tile are 32-bit.
     """
 
+    regime: str  # starts the kernel's name
     column_axis: int  # of a tile
 
     def __init__(self, variant: Variant, shape: Shape, parts: int = 1) -> None:
         """With several ``parts``, so many blocks of rows stand in the place of one program of another sweep."""
         self.variant, self.sweep, self.widths, self.shape = variant, variant.sweep, variant.widths, shape
-        self.before, self.loop, self.after = Code("held"), Code("t"), Code("end")
+        self.operands, self.outputs = variant.operand_names, variant.output_names
+        taken: set[str] = set()
+        self.before, self.loop, self.after = Code(taken), Code(taken), Code(taken)
         self.real = "tl.float64" if variant.dtype is torch.float64 else "tl.float32"
         self.step = shape.step or shape.columns
         self.tile = (shape.rows, self.step) if self.column_axis else (self.step, shape.rows)
-        self.extra: list[str] = []
         self.masked = True  # whether the tile at hand may pass the last column or meet the diagonal
-        self._sums: dict[tuple[int, ...], str] = {}
+        self.parameters = self._common_parameters()
+        self._sums: dict[str, tuple[str, str]] = {}
         self._locate(parts)
 
     def kernel(self) -> Any:
-        slots = range(len(self.widths))
-        operands = [f"in{slot}" for slot in slots]
-        strides = [f"stride{slot}" for slot in slots] * self.variant.batched
-        arguments = [f"{name}: tl.int64" for name in SIZES] + operands + [f"{name}: tl.int64" for name in strides]
-        arguments += [f"width{slot}" for slot in slots if self.widths[slot] > NARROW]
-        arguments += [f"out{index}" for index in range(len(self.sweep.outputs))] + self.extra
-        lines = [f"def sweep({', '.join(arguments)}):", *self.before.lines, *self.loop.lines, *self.after.lines, ""]
-        stacked = [  # one sum for each row, which may lie anywhere in a stack of such
-            f"out{index}"
-            for index, output in enumerate(self.sweep.outputs)
-            if output.reduction in ("rows", "product") and self.variant.output_width(output) == 1
-        ]
-        return jit("\n".join(lines), (*SIZES, *operands, *strides, *stacked))
+        description = [f"{self.shape}", "", *self.variant.formula()]
+        name = f"{self.regime}_{self.variant.name}"
+        return jit(name, self.parameters, description, [self.before, self.loop, self.after])
+
+    def _common_parameters(self) -> list[Parameter]:
+        parameters = [Parameter(name, is_int64=True, is_specialised=False) for name in _SIZES]
+        for name, width in zip(self.operands, self.widths, strict=True):
+            parameters.append(Parameter(f"{name}_ptr", is_specialised=False))
+            if self.variant.batched:
+                parameters.append(Parameter(f"{name}_stride", is_int64=True, is_specialised=False))
+            if width > NARROW:
+                parameters.append(Parameter(f"{name}_width"))
+        for name, output in zip(self.outputs, self.sweep.outputs, strict=True):
+            # One sum for each row may lie anywhere in a stack of such.
+            may_be_stacked = output.reduction in ("rows", "product") and self.variant.output_width(output) == 1
+            parameters.append(Parameter(f"{name}_out", is_specialised=not may_be_stacked))
+        return parameters
 
     def _locate(self, parts: int) -> None:
-        rows, columns = self.shape[:2]
+        rows, columns = self.shape.rows, self.shape.columns
         self.before.add(
-            f"# {self.shape}",
-            f"program = first_program + tl.program_id(0) // {parts}",
-            f"programs = (n + {rows * parts - 1}) // {rows * parts} * splits",
-            "problem = program // programs",
-            "place = program % programs",
-            "split = place % splits",
-            f"top = (place // splits * {parts} + tl.program_id(0) % {parts}) * {rows}",
+            "# This program takes the rows from `top` on, and the columns from `first` to `last`.",
+            f"programs, problem, place, split, top = helpers.locate(first_program, n, splits, {rows}, {parts})",
             f"lanes = tl.arange(0, {rows})",
             f"steps = tl.arange(0, {self.step})",
             "rows = top + lanes",
             "inside = rows < n",
             f"first = split * span * {columns}",
             f"last = tl.minimum(first + span * {columns}, m)",
-            "scale = coefficient.to(tl.float64)",
         )
         if self.sweep.pairs in ("upper", "half"):
             self.before.add(f"first = tl.maximum(first, top // {columns} * {columns})")
         if self.sweep.pairs == "lower":
             self.before.add(f"last = tl.minimum(last, top + {rows})")
+        self.before.add("scale = coefficient.to(tl.float64)")
         if self.sweep.mean is not None:
             self.before.add(f"scale = scale / (n.to(tl.float64) * (m - {self.sweep.mean}).to(tl.float64))")
         if self.variant.batched:
-            self.before.add(*[f"in{slot} += problem * stride{slot}" for slot in range(len(self.widths))])
-        for index, output in enumerate(self.sweep.outputs):
-            if output.reduction in ("matrix", "new_matrix"):
-                self.before.add(f"out{index} += problem * n * m")
+            self.before.add(*[f"{name}_ptr += problem * {name}_stride" for name in self.operands])
+        for name, output in zip(self.outputs, self.sweep.outputs, strict=True):
+            if output.is_matrix:
+                self.before.add(f"{name}_out += problem * n * m")
             elif output.reduction in ("total", "metric"):
-                own = f"(place * {parts} + tl.program_id(0) % {parts})"
-                self.before.add(f"out{index} += ({own} * private * batch + problem) * {self.output_width(output)}")
+                own = "place" if parts == 1 else f"(place * {parts} + tl.program_id(0) % {parts})"
+                self.before.add(f"{name}_out += ({own} * private * batch + problem) * {self.output_width(output)}")
             else:
-                self.before.add(f"out{index} += (split * private * batch + problem) * n * {self.output_width(output)}")
+                self.before.add(f"{name}_out += (split * private * batch + problem) * n * {self.output_width(output)}")
 
     def check_finite(self) -> None:
         """Makes a form NaN if a point is not finite. The programs share one pass over the points."""
-        totals = [index for index, output in enumerate(self.sweep.outputs) if output.reduction == "total"]
-        if not totals:
+        if "total" not in self.outputs:
             return
         sides = [(role, getattr(factor, role)) for factor in self.sweep.factors for role in X_SIDE + Y_SIDE]
-        sizes = {slot: f"{'n' if role in X_SIDE else 'm'}.to(tl.int64)" for role, slot in sides if slot is not None}
-        self.before.add(f"poison = tl.full((512,), 0, {self.real})")
-        for slot, rows in sizes.items():
-            size = self.before.let(f"{rows} * {self.width(slot)}")
-            with self.before.block(f"for scanned in range(place * 512, {size}, programs * 512)"):
-                cells = self.before.let("scanned + tl.arange(0, 512)")
-                self.before.add(f"poison += tl.load(in{slot} + {cells}, {cells} < {size}, 0.0).to({self.real}) * 0")
-        found = self.before.let("tl.sum(poison, 0).to(tl.float64)")
-        self.before.add(f'tl.atomic_add(out{totals[0]}, {found}, {found} != 0, sem="relaxed")')
+        counts = {slot: "n" if role in X_SIDE else "m" for role, slot in sides if slot is not None}
+        self.before.add(f"found = tl.full((helpers.SCAN,), 0, {self.real})")
+        for slot, count in counts.items():
+            points = f"{self.operands[slot]}_ptr, {count}.to(tl.int64) * {self.width(slot)}"
+            self.before.add(f"found = helpers.scan_for_nonfinite(found, {points}, place, programs)")
+        self.before.add("helpers.report_nonfinite(total_out, found)")
 
-    def start_tile(self) -> None:
-        self.loop.add(f"present = steps < tl.minimum(m - left, {self.step}).to(tl.int32)")
+    def start_tile(self, masked: bool) -> None:
+        self.masked = masked
+        if masked:
+            self.loop.add(f"present = steps < tl.minimum(m - left, {self.step}).to(tl.int32)")
 
     def pairs_where(self, relation: str) -> str:
-        """The tile of ``j relation i``, in 32 bits."""
-        shift = self.loop.let("tl.maximum(tl.minimum(top - left, 65536), -65536).to(tl.int32)")
-        return self.loop.let(f"{self.by_column('steps')} {relation} {self.by_row(f'(lanes + {shift})')}")
+        """The tile of ``j relation i``."""
+        diagonal = self.loop.let("diagonal_steps", "helpers.diagonal_steps(lanes, top, left)")
+        name = "on_diagonal" if relation == "==" else "in_range"
+        return self.loop.let(name, f"{self.by_column('steps')} {relation} {self.by_row(diagonal)}")
 
     def by_row(self, vector: str) -> str:
         return f"{vector}[:, None]" if self.column_axis else f"{vector}[None, :]"
@@ -134,39 +122,47 @@ class Writer:
         return f"{vector}[None, :]" if self.column_axis else f"{vector}[:, None]"
 
     def width(self, slot: int) -> str:
-        return f"width{slot}" if self.widths[slot] > NARROW else str(self.widths[slot])
+        return f"{self.operands[slot]}_width" if self.widths[slot] > NARROW else str(self.widths[slot])
 
     def output_width(self, output: Output) -> str:
         width = self.variant.output_width(output)
         return self.width(output.points.y) if width > NARROW else str(width)
 
-    def scalar(self, slot: int | None) -> str:
-        """A factor for float64 expressions: the operand if it is a scalar, else nothing."""
-        is_scalar = slot is not None and not self.widths[slot]
-        return " * " + self.before.let(f"tl.load(in{slot}).to(tl.float64)") if is_scalar else ""
+    def scalars(self, *slots: int | None) -> list[str]:
+        """Those of the operands that are scalars, in float64."""
+        names = [self.operands[slot] for slot in slots if slot is not None and not self.widths[slot]]
+        return [self.before.let(name, f"tl.load({name}_ptr).to(tl.float64)") for name in names]
+
+    def narrowed(self, scalar: str) -> str:
+        return self.before.let(f"{scalar}_real", f"{scalar}.to({self.real})")
 
     # Feature k of a narrow operand.
 
     def row(self, slot: int, k: Any) -> str:
-        load = f"tl.load(in{slot} + rows * {self.widths[slot]} + {k}, inside, 0.0).to({self.real})"
-        return self.before.let(self.by_row(load))
+        name = self.operands[slot]
+        load = f"tl.load({name}_ptr + rows * {self.widths[slot]} + {k}, inside, 0.0).to({self.real})"
+        return self.before.let(f"{name}_i{k}", self.by_row(load))
 
     def column(self, slot: int, k: Any) -> str:
-        width, mask = self.widths[slot], ", present, 0.0" * self.masked
-        cells = self.loop.let(f"in{slot} + left * {width} + steps * {width}")
-        return self.loop.let(self.by_column(f"tl.load({cells} + {k}{mask}).to({self.real})"))
+        name, width = self.operands[slot], self.widths[slot]
+        cells = self.loop.let(f"{name}_cells", f"{name}_ptr + left * {width} + steps * {width}")
+        load = f"tl.load({cells} + {k}, present, 0.0)" if self.masked else f"tl.load({cells} + {k})"
+        return self.loop.let(f"{name}_j{k}", self.by_column(f"{load}.to({self.real})"))
 
     def entry(self, slot: int, k: Any) -> str:
-        return self.before.let(f"tl.load(in{slot} + {k}).to({self.real})")
+        name = self.operands[slot]
+        return self.before.let(f"{name}_k{k}", f"tl.load({name}_ptr + {k}).to({self.real})")
 
     def gap(self, x: int, y: int, k: Any) -> str:
-        return self.loop.let(f"{self.row(x, k)} - {self.column(y, k)}")
+        return self.loop.let(f"{self.operands[x]}_gap{k}", f"{self.row(x, k)} - {self.column(y, k)}")
 
     def summand(self, factor: Factor, k: Any, with_metric: bool = True) -> str:
         """Feature k's share of the factor's argument."""
         if factor.argument == "dot":
-            moved = "" if self.sweep.origin is None else f" - {self.entry(self.sweep.origin, k)}"
-            return f"{self.row(factor.x, k)} * ({self.column(factor.y, k)}{moved})"
+            row, column = self.row(factor.x, k), self.column(factor.y, k)
+            if self.sweep.origin is not None:
+                column = f"({column} - {self.entry(self.sweep.origin, k)})"
+            return f"{row} * {column}"
         gap = self.gap(factor.x, factor.y, k)
         other = gap if factor.argument == "distance" else self.gap(factor.u, factor.v, k)
         has_metric = with_metric and self.variant.is_per_feature(factor.metric)
@@ -182,71 +178,73 @@ class Writer:
 
     # Weights.
 
-    def argument(self, factor: Factor, multiple: str) -> str:
-        """The tile of q before its scalar metric. ``multiple`` is empty or further factors, as in ``" * a * b"``."""
-        return self.stretched(self.narrow_argument(factor), multiple)
+    def argument(self, factor: Factor, multipliers: Sequence[str] = ()) -> str:
+        """The tile of q without its scalar metric, times any float64 scalars."""
+        summands = [self.summand(factor, k) for k in range(self.widths[factor.x])]
+        return self.multiplied(self.loop.let(factor.argument, " + ".join(summands)), multipliers)
 
-    def narrow_argument(self, factor: Factor) -> str:
-        return self.loop.let(" + ".join(self.summand(factor, k) for k in range(self.widths[factor.x])))
+    def rate(self, multipliers: Sequence[str]) -> str:
+        """The product of float64 scalars, rounded once."""
+        product = " * ".join(["tl.full((), 1, tl.float64)", *multipliers])
+        return self.before.let("rate", f"({product}).to({self.real})")
 
-    def stretch(self, multiple: str) -> str:
-        return self.before.let(f"(tl.full((), 1, tl.float64){multiple}).to({self.real})")
-
-    def narrowed(self, scale: str) -> str:
-        return self.before.let(f"{scale}.to({self.real})")
-
-    def stretched(self, tile: str, multiple: str) -> str:
-        return self.loop.let(f"{tile} * {self.stretch(multiple)}") if multiple else tile
+    def multiplied(self, tile: str, multipliers: Sequence[str]) -> str:
+        return self.loop.let("z", f"{tile} * {self.rate(multipliers)}") if multipliers else tile
 
     def profile_input(self, factor: Factor) -> str:
-        rate = functions.leading_rate(profiles.decode(factor.profile))
-        return self.argument(factor, functions.times(self.scalar(factor.metric), rate))
+        multipliers, rate = self.scalars(factor.metric), functions.leading_rate(profiles.decode(factor.profile))
+        return self.argument(factor, multipliers if rate == 1 else [*multipliers, repr(rate)])
 
     def _part(self, part: Part) -> tuple[float, str | None]:
-        kind, factor = part[0], self.sweep.factors[part[1]]
+        """A constant, and the tile that it multiplies; None stands for all ones."""
+        kind, index = part
+        factor = self.sweep.factors[index]
         if kind == "argument":
-            largest = torch.finfo(torch.float32).max  # so that a far point's weight of 0 stays 0
-            q = self.argument(factor, "")
-            return 1.0, self.loop.let(f"tl.minimum({q}, {largest!r})") if self.variant.dtype is torch.float32 else q
+            q = self.argument(factor)
+            if self.variant.dtype is torch.float32:  # so that a far point's weight of 0 stays 0
+                q = self.loop.let("bounded", f"tl.minimum({q}, {torch.finfo(torch.float32).max!r})")
+            return 1.0, q
         if kind in ("cos", "sin"):
-            return 1.0, functions.wave(self.loop, kind, self.argument(factor, ""), self.variant.dtype)
+            return 1.0, functions.wave(self.loop, kind, self.argument(factor), self.variant.dtype)
         profile, z = profiles.decode(factor.profile), self.profile_input(factor)
         if kind == "slope":
-            return functions.evaluate(self.loop, profile.derivative(), z, self.variant.dtype)
-        constant, tile = functions.evaluate(self.loop, profile, z, self.variant.dtype)
+            return functions.evaluate(self.loop, profile.derivative(), z)
+        constant, tile = functions.evaluate(self.loop, profile, z)
         if factor.x_offset is None:
             return constant, tile
         value = functions.times(tile, constant) if tile else repr(constant)
-        return 1.0, self.loop.let(f"{value} - {self.row(factor.x_offset, 0)} - {self.column(factor.y_offset, 0)}")
+        centred = f"{value} - {self.row(factor.x_offset, 0)} - {self.column(factor.y_offset, 0)}"
+        return 1.0, self.loop.let("centred", centred)
 
-    def weights(self, output: Output, edge: bool) -> tuple[str, str]:
-        """The output's weights as a tile, and the float64 scalar that multiplies it."""
+    def weights(self, index: int) -> tuple[str, str]:
+        """An output's weights as a tile, and the float64 scalar that multiplies it."""
+        name, output = self.outputs[index], self.sweep.outputs[index]
         parts, constant, tiles = output.parts, float(output.multiple), []
         if output.reduction == "metric" and self.is_plain_sum(output):
-            parts += (("argument", parts[0][1]),)
+            _, differentiated = parts[0]
+            parts += (("argument", differentiated),)
         for part in parts:
             multiple, tile = self._part(part)
             constant *= multiple
-            tiles += [tile] if tile else []
-        tile = self.loop.let(" * ".join(sorted(tiles)) or f"tl.full({self.tile}, 1, {self.real})")
-        metric = self.scalar(output.points.metric) if output.reduction == "gaps" else ""
-        scale = self.before.let(functions.times("scale", constant) + self.scalar(output.gain) + metric)
-        return (self._on_pairs(tile) if edge else tile), scale
+            if tile:
+                tiles.append(tile)
+        tile = self.loop.let(f"{name}_weights", " * ".join(sorted(tiles)) or f"tl.full({self.tile}, 1, {self.real})")
+        scalars = self.scalars(output.gain, output.points.metric if output.reduction == "gaps" else None)
+        scale = self.before.let(f"{name}_scale", " * ".join([functions.times("scale", constant), *scalars]))
+        if self.masked:
+            if self.sweep.pairs == "half":
+                tile = f"tl.where({self.pairs_where('==')}, {tile} * 0.5, {tile})"
+            tile = self.loop.let(f"{name}_masked", f"tl.where({self.kept_pairs()}, {tile}, 0.0)")
+        return tile, scale
 
     def kept_pairs(self) -> str:
         """The mask of the tile's pairs that the sweep covers."""
         present = self.by_column("present")
         if self.sweep.pairs == "all":
             return present
-        relation = {"distinct": "!=", "upper": ">", "lower": "<", "half": ">="}[self.sweep.pairs]
-        return self.loop.let(f"{present} & {self.pairs_where(relation)}")
+        return self.loop.let("kept", f"{present} & {self.pairs_where(_RELATIONS[self.sweep.pairs])}")
 
-    def _on_pairs(self, tile: str) -> str:
-        if self.sweep.pairs == "half":
-            tile = f"tl.where({self.pairs_where('==')}, {tile} * 0.5, {tile})"
-        return self.loop.let(f"tl.where({self.kept_pairs()}, {tile}, 0.0)")
-
-    # Sums.
+    # Sums. Each has a name, under which the tiles of every loop find it.
 
     def is_plain_sum(self, output: Output) -> bool:
         if output.reduction == "metric":
@@ -256,56 +254,53 @@ class Writer:
     def reduce(self, index: int, tile: str, scale: str) -> None:
         """Adds one tile of weights to an output of narrow width."""
         output = self.sweep.outputs[index]
-        if output.reduction in ("matrix", "new_matrix"):
+        if output.is_matrix:
             return self.write_matrix(index, tile, scale)
-        is_sum = self.is_plain_sum(output)
         for k in range(self.variant.output_width(output)):
-            is_new = (index, k) not in self._sums
-            total = self.add_tile((index, k), tile if is_sum else f"{tile} * {self.contraction(output, k)}")
+            name = self.outputs[index] if self.is_plain_sum(output) else f"{self.outputs[index]}_k{k}"
+            is_new = name not in self._sums
+            self.add_tile(name, tile if self.is_plain_sum(output) else f"{tile} * {self.contraction(output, k)}")
             if is_new:
-                self._commit(index, k, total, scale)
+                self._commit(index, k, name, scale)
 
-    def add_tile(self, key: tuple[int, ...], tile: str) -> str:
-        """Adds the tile's row sums to the running sums of this key, and returns their name."""
-        return self.add_sums(key, self.row_sums(tile))
+    def add_tile(self, name: str, tile: str) -> None:
+        self.add_sums(name, self.row_sums(name, tile))
 
-    def running_sums(self, key: tuple[int, ...]) -> str:
-        if key not in self._sums:
-            self._sums[key] = self.before.variable(f"tl.full(({self.shape.rows},), 0, {self.real})")
-            self.before.add(f"{self._sums[key]}_lost = {self._sums[key]}")
-        return self._sums[key]
+    def row_sums(self, name: str, tile: str) -> str:
+        return self.loop.let(f"{name}_in_tile", f"tl.sum({tile}, {self.column_axis})")
 
-    def add_sums(self, key: tuple[int, ...], sums: str) -> str:
-        """By Kahan's method: a row may have 10^8 columns."""
-        total = self.running_sums(key)
-        step = self.loop.variable(f"{sums} + {total}_lost")
-        grown = self.loop.variable(f"{total} + {step}")
-        self.loop.add(f"{total}_lost = {step} - ({grown} - {total})", f"{total} = {grown}")
-        return total
+    def running_sums(self, name: str) -> tuple[str, str]:
+        """The variables of each row's sum, and of what its rounding has lost."""
+        if name not in self._sums:
+            sums = self.before.variable(f"{name}_sums", f"tl.full(({self.shape.rows},), 0, {self.real})")
+            self._sums[name] = sums, self.before.variable(f"{name}_lost", sums)
+        return self._sums[name]
 
-    def row_sums(self, tile: str) -> str:
-        return self.loop.let(f"tl.sum({tile}, {self.column_axis})")
+    def add_sums(self, name: str, addends: str) -> None:
+        sums, lost = self.running_sums(name)
+        self.loop.add(f"{sums}, {lost} = helpers.kahan_add({sums}, {lost}, {addends})")
 
-    def _commit(self, index: int, k: int, total: str, scale: str) -> None:
-        output = self.sweep.outputs[index]
-        sums = f"({total}.to(tl.float64) + {total}_lost.to(tl.float64)) * {scale}"
-        if output.reduction in ("total", "metric"):
-            self.after.add(add_to(index, str(k), f"tl.sum(tl.where(inside, {sums}, 0.0), 0)"))
-            return
+    def _commit(self, index: int, k: int, name: str, scale: str) -> None:
+        output, (sums, lost) = self.sweep.outputs[index], self.running_sums(name)
+        result = f"({sums}.to(tl.float64) + {lost}.to(tl.float64)) * {scale}"
         if output.reduction == "gaps" and self.variant.is_per_feature(output.points.metric):
-            sums += f" * {self.entry(output.points.metric, k)}"
-        self.after.add(add_to(index, f"rows * {self.output_width(output)} + {k}", sums, "inside"))
-
-    def write_matrix(self, index: int, tile: str, scale: str, condition: str = "") -> None:
-        cells = f"{self.by_column('((left + steps.to(tl.int64)) * n + top)')} + {self.by_row('lanes')}"
-        values = f"{tile} * {self.narrowed(scale)}"
-        mask = self.by_row("inside") + f" & {self.by_column('present')}" * self.masked
-        if self.sweep.outputs[index].reduction == "new_matrix":
-            self.loop.add(f"tl.store(out{index} + {cells}, {values}, {mask}{condition})")
+            result += f" * {self.entry(output.points.metric, k)}"
+        result = self.after.variable(f"{name}_result", result)
+        if output.reduction in ("total", "metric"):
+            self.add_to(self.after, index, str(k), f"tl.sum(tl.where(inside, {result}, 0.0), 0)")
         else:
-            self.loop.add(add_to(index, cells, values, mask + condition))
+            self.add_to(self.after, index, f"rows * {self.output_width(output)} + {k}", result, "inside")
 
+    def matrix_mask(self) -> list[str]:
+        return [self.by_row("inside"), self.by_column("present")] if self.masked else [self.by_row("inside")]
 
-def add_to(index: int, cells: str, values: str, mask: str = "None") -> str:
-    """The line that adds to a target. Nothing reads a target during the kernel, so no ordering is needed."""
-    return f'tl.atomic_add(out{index} + ({cells}), ({values}).to(out{index}.dtype.element_ty), {mask}, sem="relaxed")'
+    def write_matrix(self, index: int, tile: str, scale: str) -> None:
+        cells = f"{self.by_column('((left + steps.to(tl.int64)) * n + top)')} + {self.by_row('lanes')}"
+        values, mask = f"{tile} * {self.narrowed(scale)}", " & ".join(self.matrix_mask())
+        if self.sweep.outputs[index].reduction == "new_matrix":
+            self.loop.add(f"tl.store({self.outputs[index]}_out + {cells}, {values}, {mask})")
+        else:
+            self.add_to(self.loop, index, cells, values, mask)
+
+    def add_to(self, code: Code, index: int, cells: str, values: str, mask: str = "None") -> None:
+        code.add(f"helpers.add_to({self.outputs[index]}_out + ({cells}), {values}, {mask})")
