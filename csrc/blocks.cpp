@@ -39,7 +39,7 @@ BlockCursor::BlockCursor(const Call& call, const Term* first, const Term* last, 
   double tiles = 0, cost = 0;
   std::int64_t widest = 0;
   for (const Term* term = first; term != last; ++term) {
-    std::int64_t width = call.reduction == Reduction::kProduct ? call.operands.back().width : 0;
+    std::int64_t width = call.has_vectors() ? call.operands.back().width : 0;
     for (const Factor& factor : term->factors) {
       width += factor.argument == Argument::kMatrix ? 1 : call.operands[factor.x].width;
     }

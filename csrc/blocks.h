@@ -1,6 +1,7 @@
 // Cuts the terms of a call into blocks of tiles, the tasks that threads share.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <vector>
 
@@ -12,7 +13,7 @@ namespace kme {
 constexpr int kTile = 48;
 constexpr int kTileSize = kTile * kTile;
 
-inline std::int64_t ceil_div(std::int64_t a, std::int64_t b) { return (a + b - 1) / b; }
+constexpr std::int64_t ceil_div(std::int64_t a, std::int64_t b) { return (a + b - 1) / b; }
 
 // Consecutive tiles on one side of a matrix with `points` points there.
 struct Span {
@@ -20,6 +21,7 @@ struct Span {
   int tiles;
 
   std::int64_t first_point(int tile) const { return (first + tile) * kTile; }
+  std::int64_t size() const { return std::min(points, first_point(tiles)) - first_point(0); }
   int count(int tile) const {
     const std::int64_t left = points - first_point(tile);
     return left < kTile ? static_cast<int>(left) : kTile;

@@ -4,27 +4,17 @@
 constexpr int kNarrowWidth = 12;
 constexpr int kCentreRows = 16;
 
-// Where the gradients of a form go, by slot.
-struct Gradients {
-  std::vector<Totals*> by_slot;
-  Totals* operator[](int slot) const { return slot == kAbsent ? nullptr : by_slot[slot]; }
-};
-
-// A tile of weights as one side sees it: that side's points along the lanes, the other's along the rows.
-template <class T>
-struct Oriented {
-  const T* weights;
-  int lanes, rows, own_tile, other_tile;
-};
-
 template <class T>
 class FactorBlock {
  public:
   // The current tile, zero outside its region. The slopes are f' up to a constant; null ones are all 1.
   const T *values, *slopes;
 
-  FactorBlock(const Factor& factor, const Call& call, const Gradients& gradients, const Block& block, Scratch& scratch)
+  // A factor that decays leaves that part to the envelope, if there is one.
+  FactorBlock(const Factor& factor, const Call& call, const Gradients& gradients, const Block& block, Scratch& scratch,
+              Envelope<T>* envelope)
       : factor_(factor),
+        envelope_(factor.decays ? envelope : nullptr),
         block_(block),
         operand_(call.operands[factor.x]),
         width_(factor.argument == Argument::kMatrix ? 0 : operand_.width),
@@ -57,7 +47,12 @@ class FactorBlock {
 
   void evaluate(int x_tile, int y_tile, const Region& region) {
     fill_argument(x_tile, y_tile, region.lanes, region.rows);
-    if (!identity_) evaluate_profile(factor_.profile, stretch_, q_, raw_, slopes_, region.rows);
+    if (envelope_) {
+      split_profile(factor_.profile, stretch_, q_, spare_, raw_, slopes_, region.rows);
+      envelope_->subtract(spare_, factor_.repeats, region.rows);
+    } else if (!identity_) {
+      evaluate_profile(factor_.profile, stretch_, q_, raw_, slopes_, region.rows);
+    }
     if (x_.offsets) subtract_offsets(raw_, x_.offsets[x_tile], y_.offsets[y_tile], values_, region.rows);
     zero_outside(region, values_);
     if (slopes && slopes != values) zero_outside(region, own_slope_ ? raw_ : slopes_);
@@ -228,6 +223,7 @@ class FactorBlock {
   }
 
   const Factor& factor_;
+  Envelope<T>* const envelope_;
   const Block& block_;
   const Array& operand_;  // x
   const std::int64_t width_;

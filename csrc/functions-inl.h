@@ -35,7 +35,7 @@ template <>
 constexpr std::array<float, 6> kExp2<float> = {
     1, 0.6931469776f, 0.2402224209f, 0.05550733737f, 0.00967151264f, 0.00132647291f};
 
-// q -> weight * exp(-rate q) for q >= 0. Underflow gives exactly 0.
+// q -> weight * exp(-rate q) short of overflow. Underflow gives exactly 0.
 template <class T>
 struct Decay {
   T slope, limit;
@@ -62,9 +62,13 @@ struct Decay {
 };
 
 template <class T>
+KME_INLINE Vec<T> binary_exponent(Vec<T> x) {
+  return Vec<T>(Bits<T>(x) >> kMantissaBits<T> | Bits<T>(splat(kRounder<T>))) - (kRounder<T> + kExponentBias<T>);
+}
+
+template <class T>
 KME_INLINE Wide<T> binary_exponent(const Wide<T>& x) {
-  KME_EACH(Vec<T>(Bits<T>(x.part[i]) >> kMantissaBits<T> | Bits<T>(splat(kRounder<T>))) -
-           (kRounder<T> + kExponentBias<T>));
+  KME_EACH(binary_exponent<T>(x.part[i]));
 }
 
 template <class T>

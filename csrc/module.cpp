@@ -54,11 +54,12 @@ class Core {
     return arrays.results;
   }
 
-  // The last operand is the vectors.
+  // A product or a softmax. The last operand is the vectors.
+  template <Reduction kReduction>
   py::object product(const Program& program, bool is_double, std::int64_t batch, const py::list& operands) const {
     if (operands.empty()) throw std::invalid_argument("A product needs vectors.");
     Arrays arrays(batch);
-    Call call = read(Reduction::kProduct, program, is_double, batch, operands, operands.size() - 1, arrays);
+    Call call = read(kReduction, program, is_double, batch, operands, operands.size() - 1, arrays);
     return multiply(call, arrays.read(operands[operands.size() - 1], is_double), is_double, arrays);
   }
 
@@ -121,7 +122,9 @@ class Core {
     require_shape(vectors, shape.columns, vectors.width, "vectors");
     call.operands.push_back(vectors);
     call.results.push_back(arrays.make({shape.rows, vectors.width}, real(is_double)));
+    if (call.reduction == Reduction::kSoftmax) call.results.push_back(arrays.make({shape.rows, 1}, real(true)));
     run(call, is_double);
+    if (call.reduction == Reduction::kSoftmax) return arrays.results;
     return arrays.results[0];
   }
 
@@ -164,8 +167,9 @@ PYBIND11_MODULE(_simd, module) {
   py::class_<MaternForm>(module, "MaternForm").def(py::init<Numbers, int>());
   py::class_<Profile>(module, "Profile")
       .def(py::init<Family, double, double, Numbers, Numbers, MaternForm, MaternForm>());
-  py::class_<Factor>(module, "Factor").def(py::init<Argument, Profile, int, int, int, int, int, int, int, int>());
-  py::class_<Term>(module, "Term").def(py::init<std::vector<Factor>, int, double, Pairs, int, bool>());
+  py::class_<Factor>(module, "Factor").def(py::init<Argument, Profile, int, int, int, int, int, int, int, int, bool>());
+  py::class_<Shift>(module, "Shift").def(py::init<int, int>());
+  py::class_<Term>(module, "Term").def(py::init<std::vector<Factor>, int, double, Pairs, int, bool, std::vector<Shift>>());
   using Slots = std::vector<int>;
   py::class_<Program>(module, "Program").def(py::init<std::vector<Term>, Slots, Slots, Slots>());
 
@@ -174,7 +178,8 @@ PYBIND11_MODULE(_simd, module) {
   py::class_<Core>(module, "Core")
       .def(py::init<std::string, std::uintptr_t, py::function>())
       .def("form", &Core::form)
-      .def("product", &Core::product)
+      .def("product", &Core::product<Reduction::kProduct>)
+      .def("softmax", &Core::product<Reduction::kSoftmax>)
       .def("row_sums", &Core::row_sums)
       .def("dense", &Core::dense)
       .def("fourier_sums", &Core::fourier_sums)

@@ -80,6 +80,14 @@ void unpack_panel(const double* panel, int count, std::int64_t width, T* points)
   }
 }
 
+// Multiplies each point of a panel by its own factor.
+template <class T, class Factor>
+void scale_points(T* __restrict panel, std::int64_t width, const Factor* __restrict factors) {
+  for (std::int64_t k = 0; k < width; ++k, panel += kTile) {
+    for (int i = 0; i < kTile; ++i) panel[i] *= T(factors[i]);
+  }
+}
+
 // The float64 sums behind one result, in panels, so that adding to them needs no transposition.
 class Totals {
  public:
@@ -88,6 +96,8 @@ class Totals {
         batches_(batches),
         tiles_(ceil_div(result.rows, kTile)),
         sums_(batches * tiles_ * result.width * kTile) {}
+
+  double* panel(std::int64_t batch, std::int64_t tile) { return panels(batch)[tile]; }
 
   // For a result of one row.
   void add(std::int64_t batch, std::int64_t feature, double amount) { panels(batch)[0][feature * kTile] += amount; }
@@ -123,4 +133,10 @@ class Totals {
   Array result_;
   std::int64_t batches_, tiles_;
   std::vector<double> sums_;
+};
+
+// Where the gradients of a form go, by slot.
+struct Gradients {
+  std::vector<Totals*> by_slot;
+  Totals* operator[](int slot) const { return slot == kAbsent ? nullptr : by_slot[slot]; }
 };

@@ -10,7 +10,7 @@ namespace kme {
 enum class Family { kExp, kPower, kMatern };
 enum class Argument { kDistance, kCross, kDot, kMatrix };
 enum class Pairs { kAll, kDistinct, kUpper, kLower };
-enum class Reduction { kProduct, kForm, kDense };
+enum class Reduction { kProduct, kForm, kDense, kSoftmax };
 
 constexpr int kAbsent = -1;
 
@@ -33,6 +33,12 @@ struct Factor {
   Profile profile;
   int x, y, metric, u, v, x_offset, y_offset;
   int repeats;  // how often it stands in its term; it is evaluated once
+  bool decays;  // whether an envelope takes over its tail
+};
+
+// The factor exp(-x_i - y_j).
+struct Shift {
+  int x, y;
 };
 
 struct Term {
@@ -42,13 +48,14 @@ struct Term {
   Pairs pairs;
   int mean;
   bool symmetric;
+  std::vector<Shift> shifts;
 };
 
 struct Program {
   std::vector<Term> terms;
   std::vector<int> wanted;      // the slots whose gradients a form returns
   std::vector<int> points;      // the slots in the call's dtype
-  std::vector<int> parameters;  // those of metrics and gains, which are float64
+  std::vector<int> parameters;  // those of metrics, gains and shifts, which are float64
 };
 
 // A batch of row-major matrices.
@@ -73,6 +80,7 @@ struct Threads {
 };
 
 // Product: the last operand is the vectors.
+// Softmax: likewise. The results are the product of the normalised matrix, and the float64 logarithms of the row sums.
 // Form: the results are the value, then the wanted gradients.
 // Dense: the result is the transposed matrix.
 struct Call {
@@ -80,6 +88,8 @@ struct Call {
   const Program& program;
   std::vector<Array> operands, results;
   std::int64_t batch;
+
+  bool has_vectors() const { return reduction == Reduction::kProduct || reduction == Reduction::kSoftmax; }
 };
 
 // `totals` is float64 whatever the inputs are: its rows are the sums of cosines and of sines. Weights at address 0

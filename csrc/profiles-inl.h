@@ -1,22 +1,40 @@
 // Profiles on a tile. A shape is one component: q -> (weight g(rate q), gain g'(rate q)).
+// A shape that decays also gives both from its tail, which is weight exp(-decay_at(q)) or any multiple of that.
 
 template <class T>
 struct Component {
   Wide<T> value, slope;
+
+  template <bool kSlope>
+  KME_INLINE void add(bool first, T* values, T* slopes) const {
+    if (first) {
+      value.write(values);
+      if (kSlope) slope.write(slopes);
+    } else {
+      (value + Wide<T>::from(values)).write(values);
+      if (kSlope) (slope + Wide<T>::from(slopes)).write(slopes);
+    }
+  }
 };
 
 template <class T>
 struct ExpShape {
   Decay<T> decay;
-  T slope_ratio;
+  T rate, slope_ratio;
 
   ExpShape(const Profile&, double rate, double weight, double gain)
-      : decay(rate, weight), slope_ratio(-gain / weight) {}
+      : decay(rate, weight), rate(rate), slope_ratio(-gain / weight) {}
+
+  KME_INLINE Wide<T> decay_at(const Wide<T>& q) const { return q * rate; }
+
+  template <bool kSlope>
+  KME_INLINE Component<T> with_tail(const Wide<T>&, const Wide<T>&, const Wide<T>& tail) const {
+    return {tail, tail * slope_ratio};
+  }
 
   template <bool kSlope>
   KME_INLINE Component<T> at(const Wide<T>& q) const {
-    Wide<T> value = decay(q);
-    return {value, value * slope_ratio};
+    return with_tail<kSlope>(q, q, decay(q));
   }
 };
 
@@ -60,15 +78,24 @@ struct PowerShape {
 template <class T>
 struct LogPowerShape {
   Decay<T> decay;
-  T rate, slope_ratio;
+  T rate, steepness, slope_ratio;
 
   LogPowerShape(const Profile& profile, double rate, double weight, double gain)
-      : decay(-profile.power, weight), rate(rate), slope_ratio(gain * profile.power / weight) {}
+      : decay(-profile.power, weight),
+        rate(rate),
+        steepness(-profile.power),
+        slope_ratio(gain * profile.power / weight) {}
+
+  KME_INLINE Wide<T> decay_at(const Wide<T>& q) const { return log_one_plus(q * rate) * steepness; }
+
+  template <bool kSlope>
+  KME_INLINE Component<T> with_tail(const Wide<T>& q, const Wide<T>&, const Wide<T>& tail) const {
+    return {tail, tail * slope_ratio / (q * rate + T(1))};
+  }
 
   template <bool kSlope>
   KME_INLINE Component<T> at(const Wide<T>& q) const {
-    Wide<T> z = q * rate, value = decay(log_one_plus(z));
-    return {value, value * slope_ratio / (z + T(1))};
+    return with_tail<kSlope>(q, q, decay(log_one_plus(q * rate)));
   }
 };
 
@@ -81,9 +108,22 @@ struct MaternShape {
   MaternShape(const Profile& profile, double rate, double weight, double gain)
       : profile(profile), decay(1, weight), rate(rate), slope_ratio(-0.5 * gain / weight) {}
 
+  KME_INLINE Wide<T> decay_at(const Wide<T>& q) const { return (q * rate).sqrt(); }
+
+  // The limit keeps the polynomial finite. Beyond it, the decay's rounding outweighs the polynomial.
+  template <bool kSlope>
+  KME_INLINE Component<T> with_tail(const Wide<T>&, const Wide<T>& u, const Wide<T>& tail) const {
+    return from_root<kSlope>(u.at_most(1 / std::numeric_limits<T>::epsilon()), tail);
+  }
+
   template <bool kSlope>
   KME_INLINE Component<T> at(const Wide<T>& q) const {
-    Wide<T> u = (q * rate).sqrt().at_most(decay.limit), tail = decay(u);
+    Wide<T> u = decay_at(q).at_most(decay.limit);
+    return from_root<kSlope>(u, decay(u));
+  }
+
+  template <bool kSlope>
+  KME_INLINE Component<T> from_root(const Wide<T>& u, const Wide<T>& tail) const {
     Wide<T> inverse = (kSlope ? profile.lower_matern : profile.matern).pole ? u.inverse_or_zero() : u;
     return {rational(profile.matern, tail, u, inverse),
             kSlope ? rational(profile.lower_matern, tail * slope_ratio, u, inverse) : tail};
@@ -103,13 +143,7 @@ template <bool kSlope, class Shape, class T>
 void add_component(const Shape shape, const bool first, const T* q, T* values, T* slopes, int size) {
   for (int at = 0; at < size; at += Wide<T>::kSize) {
     Component<T> part = shape.template at<kSlope>(Wide<T>::from(q + at));
-    if (first) {
-      part.value.write(values + at);
-      if (kSlope) part.slope.write(slopes + at);
-    } else {
-      (part.value + Wide<T>::from(values + at)).write(values + at);
-      if (kSlope) (part.slope + Wide<T>::from(slopes + at)).write(slopes + at);
-    }
+    part.template add<kSlope>(first, values + at, kSlope ? slopes + at : nullptr);
   }
 }
 

@@ -1,5 +1,6 @@
 #include "shapes.h"
 
+#include <algorithm>
 #include <stdexcept>
 #include <string>
 
@@ -39,6 +40,10 @@ Shape checked_term(const Term& term, const std::vector<Array>& operands) {
       require_shape(at(factor.y_offset), m, 1, "column offsets");
     }
   }
+  for (const Shift& shift : term.shifts) {
+    require_shape(at(shift.x), n, 1, "row shifts");
+    require_shape(at(shift.y), m, 1, "column shifts");
+  }
   return {n, m};
 }
 
@@ -58,6 +63,12 @@ Shape checked_shape(const Program& program, const std::vector<Array>& operands, 
     const Shape shape = checked_term(program.terms[i], operands);
     require(reduction == Reduction::kForm || (shape.rows == first.rows && shape.columns == first.columns),
             "The terms of a matrix must have one shape.");
+  }
+  for (const Term& term : program.terms) {
+    const auto is_matrix = [](const Factor& factor) { return factor.argument == Argument::kMatrix; };
+    require(reduction != Reduction::kSoftmax ||
+                !(term.symmetric || std::any_of(term.factors.begin(), term.factors.end(), is_matrix)),
+            "A softmax takes neither symmetry nor explicit matrices.");
   }
   return first;
 }

@@ -1,13 +1,18 @@
-// The three reductions: each sweeps the tiles of a block, and differs in what it does with their product.
+// The reductions: each sweeps the tiles of a block, and differs in what it does with their product.
 
 // The results of one call.
 struct Outputs {
   std::vector<Totals> totals;  // by result; a dense matrix is written directly
   Gradients gradients;
+  std::optional<PeakedTotals> peaked;
   bool overwrite = false;  // no earlier term has written to the dense matrix
 
   explicit Outputs(const Call& call) : gradients{std::vector<Totals*>(call.operands.size())} {
     if (call.reduction == Reduction::kDense) return;
+    if (call.reduction == Reduction::kSoftmax) {
+      peaked.emplace(call.results[1], totals.emplace_back(call.results[0], call.batch), call.batch);
+      return;
+    }
     for (const Array& result : call.results) totals.emplace_back(result, call.batch);
     for (std::size_t i = 0; i < call.program.wanted.size(); ++i)
       gradients.by_slot[call.program.wanted[i]] = &totals[i + 1];
@@ -28,7 +33,13 @@ class BlockSweep {
         const bool diagonal = block.x.first + i == block.y.first + j;
         region_ = {block.x.count(i), block.y.count(j), diagonal ? term.pairs : Pairs::kAll};
         i_ = i, j_ = j, mirrored_ = term.symmetric && !diagonal;
+        if (envelope_) envelope_->start(i, j, region_.rows);
         for (FactorBlock<T>& factor : factors_) factor.evaluate(i, j, region_);
+        if (call.reduction == Reduction::kSoftmax) {
+          add_softmax();
+        } else if (envelope_) {
+          envelope_->exponentiate(region_);
+        }
         if (call.reduction == Reduction::kForm) add_form();
         if (call.reduction == Reduction::kProduct) add_product();
         if (call.reduction == Reduction::kDense) write_dense(call.results[0], outputs.overwrite);
@@ -46,6 +57,9 @@ class BlockSweep {
       outputs.totals[0].add(block.batch, 0, scale_ * gain_ * sum_);
       if (Totals* gain = outputs.gradients[block.term->gain]) gain->add(block.batch, 0, scale_ * sum_);
       for (const FactorBlock<T>& factor : factors_) factor.commit(scale_ * gain_ * factor.repeats());
+      if (envelope_) envelope_->commit(scale_ * gain_);
+    } else if (call.reduction == Reduction::kSoftmax) {
+      outputs.peaked->add(block.batch, block.x, peaked_, scale_ * gain_);
     }
   }
 
@@ -58,18 +72,31 @@ class BlockSweep {
     product_ = scratch.take<T>(kTileSize);
     transposed_ = scratch.take<T>(kTileSize);
     factors_.clear();
-    for (const Factor& factor : term.factors) factors_.emplace_back(factor, call, outputs.gradients, block, scratch);
-    if (call.reduction != Reduction::kProduct) return;
+    envelope_.reset();
+    if (call.reduction == Reduction::kSoftmax || !term.shifts.empty())
+      envelope_.emplace(call, outputs.gradients, block, scratch);
+    for (const Factor& factor : term.factors)
+      factors_.emplace_back(factor, call, outputs.gradients, block, scratch, envelope_ ? &*envelope_ : nullptr);
+    if (!call.has_vectors()) return;
     const Array& vectors = call.operands.back();
     y_vectors_ = LazyPanels<T>(scratch, vectors, block.batch, block.y);
     x_sums_ = zero_panels<T>(scratch, block.x, vectors.width);
+    if (call.reduction == Reduction::kSoftmax) peaked_ = PeakedSums<T>(scratch, block.x, x_sums_);
     if (!term.symmetric) return;
     x_vectors_ = LazyPanels<T>(scratch, vectors, block.batch, block.x);
     y_sums_ = zero_panels<T>(scratch, block.y, vectors.width);
   }
 
-  // `tile`, if any, times the values of all factors, with `skipped` once less.
+  // `tile`, if any, times the values of all factors, with `skipped` once less. The envelope comes last, as it may be
+  // huge where another factor is 0.
   const T* product(const T* tile = nullptr, const FactorBlock<T>* skipped = nullptr) {
+    tile = product_of_factors(tile, skipped);
+    if (!envelope_) return tile;
+    multiply_tiles(tile, envelope_->values(), product_, region_.rows);
+    return product_;
+  }
+
+  const T* product_of_factors(const T* tile, const FactorBlock<T>* skipped) {
     for (const FactorBlock<T>& factor : factors_) {
       for (int left = factor.repeats() - (&factor == skipped); left > 0; --left) {
         if (tile) multiply_tiles(tile, factor.values, product_, region_.rows);
@@ -90,11 +117,14 @@ class BlockSweep {
 
   void add_form() {
     const int copies = mirrored_ ? 2 : 1;
-    sum_ += copies * (factors_.size() == 1 && factors_[0].repeats() == 1
-                          ? sum_tile(factors_[0].values, region_.rows)
+    sum_ += copies * (envelope_ || (factors_.size() == 1 && factors_[0].repeats() == 1)
+                          ? sum_tile(product(), region_.rows)
                           : dot_tiles(factors_[0].values, product(nullptr, &factors_[0]), region_.rows));
     // A diagonal tile of a symmetric term is its own transpose, so its x side is all of it.
     const int sides = block.term->symmetric && !mirrored_ ? 1 : 2;
+    for (int side = 0; envelope_ && side < sides; ++side) {
+      if (envelope_->needs_sums(side)) envelope_->add_gradient(side, seen_from(side, product_));  // as summed above
+    }
     for (FactorBlock<T>& factor : factors_) {
       if (factor.needs_slopes()) {
         const T* weights = product(factor.slopes, &factor);
@@ -118,6 +148,17 @@ class BlockSweep {
                           y_sums_[j_]);
   }
 
+  void add_softmax() {
+    const T* others = product_of_factors(nullptr, nullptr);
+    T earlier[kTile];
+    std::copy_n(peaked_.peaks[i_], kTile, earlier);
+    envelope_->subtract_peaks(others, region_.rows, peaked_.peaks[i_]);
+    peaked_.rescale(i_, earlier);
+    multiply_tiles(others, envelope_->exponentiate(region_), product_, region_.rows);
+    add_rows(product_, region_.rows, peaked_.sums[i_]);
+    add_weighted_points(product_, region_.lanes, region_.rows, y_vectors_[j_], x_sums_.width, x_sums_[i_]);
+  }
+
   void write_dense(const Array& matrix, bool overwrite) {
     const T *tile = product(), scale = scale_ * gain_;
     const std::int64_t first[] = {block.x.first_point(i_), block.y.first_point(j_)};
@@ -132,6 +173,8 @@ class BlockSweep {
   }
 
   std::vector<FactorBlock<T>> factors_;
+  std::optional<Envelope<T>> envelope_;
+  PeakedSums<T> peaked_;
   LazyPanels<T> x_vectors_, y_vectors_;
   Panels<T> x_sums_, y_sums_;
   T *product_, *transposed_;
@@ -170,6 +213,19 @@ void flag_bad_points(const Call& call, Totals& value) {
   }
 }
 
+// Likewise, a softmax is NaN in each row that meets a point that is not finite.
+template <class T>
+void flag_bad_rows(const Call& call, const Factor& factor, PeakedTotals& totals) {
+  const Array &x = call.operands[factor.x], &y = call.operands[factor.y];
+  for (std::int64_t batch = 0; batch < call.batch; ++batch) {
+    const bool columns_are_finite = all_finite(y.row<const T>(batch), y.rows * y.width);
+    if (columns_are_finite && all_finite(x.row<const T>(batch), x.rows * x.width)) continue;
+    for (std::int64_t i = 0; i < x.rows; ++i) {
+      if (!columns_are_finite || !all_finite(x.row<const T>(batch, i), x.width)) totals.set_nan(batch, i);
+    }
+  }
+}
+
 template <class T>
 void reduce(const Call& call, const Threads& threads) {
   const std::vector<Term>& terms = call.program.terms;
@@ -177,6 +233,12 @@ void reduce(const Call& call, const Threads& threads) {
   if (call.reduction != Reduction::kDense) {
     sweep<T>(call, terms.data(), terms.data() + terms.size(), outputs, threads);
     if (call.reduction == Reduction::kForm) flag_bad_points<T>(call, outputs.totals[0]);
+    if (outputs.peaked) {
+      for (const Term& term : terms) {
+        for (const Factor& factor : term.factors) flag_bad_rows<T>(call, factor, *outputs.peaked);
+      }
+      outputs.peaked->finish(call.batch, call.results[0].width);
+    }
     for (Totals& totals : outputs.totals) totals.write<T>();
     return;
   }

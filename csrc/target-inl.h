@@ -10,6 +10,7 @@
 #include <cmath>
 #include <cstring>
 #include <limits>
+#include <optional>
 #include <type_traits>
 #include <utility>
 
@@ -41,7 +42,9 @@ namespace {
 #include "tiles-inl.h"
 #include "products-inl.h"
 #include "distances-inl.h"
+#include "envelope-inl.h"
 #include "factor-inl.h"
+#include "softmax-inl.h"
 #include "sweep-inl.h"
 #include "fourier-inl.h"
 // clang-format on

@@ -12,6 +12,13 @@ struct Region {
   bool whole_rows() const { return lanes == kTile && pairs == Pairs::kAll; }
 };
 
+// A tile of weights as one side sees it: that side's points along the lanes, the other's along the rows.
+template <class T>
+struct Oriented {
+  const T* weights;
+  int lanes, rows, own_tile, other_tile;
+};
+
 template <class T>
 void zero_outside(const Region& region, T* tile) {
   if (region.whole_rows()) return;

@@ -17,6 +17,7 @@ from tests import losses
 from torchkme import kernels
 from torchkme._backends import get_backend
 from torchkme._backends.terms import term_shape
+from torchkme.gram import reducer_for
 
 CPU = torch.device("cpu")
 ROWS = {2: [50, 23], 3: [1, 0, 72]}
@@ -102,6 +103,22 @@ def _other_inputs():
     assert kme.mmd2(*_own(x, y), kernels.Gaussian(1.0), distributed=True).isnan()
 
 
+def _normalised_reductions():
+    def loss(x, y, reducer):
+        K = kernels.Laplace(0.001).grams(x, y, reducer=reducer)[1].off_diagonal()
+        return (K.log_sum(1)[:, None] / 100 + K.normalize(1) @ y + K.normalize("both") @ y).square().mean()
+
+    x, y = _batch()
+    twin, reducer = torch.nn.Linear(3, 3).double(), reducer_for(True, None)
+    model = DistributedDataParallel(copy.deepcopy(twin))
+    own_x, own_y = _own(x, y)
+    value, expected = loss(*reducer.gather(x=model(own_x), y=own_y), reducer), loss(twin(x), y, None)
+    assert_close(value, expected)
+    value.backward()
+    expected.backward()
+    _check_gradients(model, twin)
+
+
 def _each_rank_reduces_its_share():
     engine, pairs = get_backend("auto", CPU), []
     form = engine.form
@@ -164,6 +181,7 @@ def _run_rank(rank, size, store):
     _kernels_stay_the_same_on_all_ranks_without_ddp()
     _a_loss_can_live_inside_ddp()
     _other_inputs()
+    _normalised_reductions()
     _each_rank_reduces_its_share()
     _bad_shapes_raise_on_every_rank()
     _subgroup() if size == 3 else _compiled()

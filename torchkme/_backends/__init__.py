@@ -13,6 +13,7 @@ from torchkme._backends.mixed import MixedBackend
 from torchkme._backends.moments import MomentBackend
 from torchkme._backends.terms import Plan
 from torchkme._backends.tiled import TiledBackend
+from torchkme._backends.widening import WideningBackend
 
 # Each module has a `load(device)` that returns its backend, or raises with the reason why it cannot.
 _OPTIONAL = ("cpu", "triton", "keops")
@@ -46,6 +47,8 @@ def use_backend(name: str) -> Iterator[None]:
 
 
 def backend_for(plan: Plan, name: str, device: torch.device) -> TiledBackend:
+    if plan.shift_slots:
+        return backend_for_shifts(name, device)
     if plan.has_formula and name == "auto":
         sweeps: TiledBackend = MixedBackend(
             lambda part: get_backend("auto-formula" if part.has_formula else "auto", device)
@@ -53,6 +56,12 @@ def backend_for(plan: Plan, name: str, device: torch.device) -> TiledBackend:
     else:
         sweeps = get_backend(name, device)
     return MomentBackend(sweeps) if plan.has_linear_terms else sweeps
+
+
+def backend_for_shifts(name: str, device: torch.device) -> TiledBackend:
+    """For terms with shifts, and for a softmax."""
+    sweeps = get_backend("torch" if name == "keops" else name, device)
+    return WideningBackend(sweeps) if device.type == "cpu" else sweeps
 
 
 @cache

@@ -53,6 +53,10 @@ class CpuBackend(TiledBackend):
             return super().product(plan, operands, vectors, dtype)
         return torch.from_numpy(self._call(self.core.product, _compile(plan), plan, [*operands, vectors], dtype))
 
+    def softmax(self, plan: Plan, operands: Sequence[Tensor], vectors: Tensor, dtype: torch.dtype) -> list[Tensor]:
+        program = _compile(plan, use_symmetry=False)
+        return list(map(torch.from_numpy, self._call(self.core.softmax, program, plan, [*operands, vectors], dtype)))
+
     def form(self, plan: Plan, operands: Sequence[Tensor], wanted: Sequence[int], dtype: torch.dtype) -> list[Tensor]:
         program = _compile(plan, tuple(wanted))
         if program is None:
@@ -112,7 +116,7 @@ def load(device: torch.device) -> CpuBackend:
 
 
 @lru_cache(maxsize=1024)
-def _compile(plan: Plan, wanted: tuple[int, ...] = (), transpose: bool = False) -> Any:
+def _compile(plan: Plan, wanted: tuple[int, ...] = (), transpose: bool = False, use_symmetry: bool = True) -> Any:
     """The core's program; None for formulas, and for the gradient in an explicit matrix."""
     matrices = {factor.x for term in plan.terms for factor in term.factors if factor.argument == "matrix"}
     if plan.has_formula or matrices.intersection(wanted):
@@ -121,23 +125,25 @@ def _compile(plan: Plan, wanted: tuple[int, ...] = (), transpose: bool = False) 
     for term in plan.terms:
         # The core's vector lanes run along x, so a gradient on that side alone needs no transposed tiles.
         sides = [any(getattr(factor, side) in wanted for factor in term.factors) for side in "xy"]
-        terms.append(
-            _compile_term(term.transposed() if transpose or (sides == [False, True] and not matrices) else term)
-        )
-    return _simd.Program(terms, wanted, plan.data_slots, sorted(plan.parameter_slots))
+        oriented = term.transposed() if transpose or (sides == [False, True] and not matrices) else term
+        terms.append(_compile_term(oriented, use_symmetry and term.is_symmetric()))
+    return _simd.Program(terms, wanted, plan.data_slots, sorted(plan.parameter_slots | plan.shift_slots))
 
 
-def _compile_term(term: Term) -> Any:
-    factors = [_compile_factor(factor, repeats) for factor, repeats in Counter(term.factors).items()]
+def _compile_term(term: Term, symmetric: bool) -> Any:
+    counts = Counter([factor for factor in term.factors if factor.argument != "shift"])
+    factors = [_compile_factor(factor, repeats) for factor, repeats in counts.items()]
+    shifts = [_simd.Shift(factor.x, factor.y) for factor in term.factors if factor.argument == "shift"]
     pairs = getattr(_simd.Pairs, term.pairs)
-    return _simd.Term(factors, _slot(term.gain), term.coefficient, pairs, _slot(term.mean), term.is_symmetric())
+    return _simd.Term(factors, _slot(term.gain), term.coefficient, pairs, _slot(term.mean), symmetric, shifts)
 
 
 def _compile_factor(factor: Factor, repeats: int) -> Any:
     profile = profiles.decode(factor.profile)
     forms = [_simd.MaternForm(*part.matern_form()) for part in (profile, profile.derivative())]
     compiled = _simd.Profile(getattr(_simd.Family, profile.family), *profile[1:], *forms)
-    return _simd.Factor(getattr(_simd.Argument, factor.argument), compiled, *map(_slot, factor[2:]), repeats)
+    argument = getattr(_simd.Argument, factor.argument)
+    return _simd.Factor(argument, compiled, *map(_slot, factor[2:]), repeats, factor.decays())
 
 
 def _slot(slot: int | None) -> int:

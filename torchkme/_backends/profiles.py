@@ -92,4 +92,6 @@ def homogeneous_power(text: str) -> float:
 
 
 IDENTITY = Profile("power", 1.0).encode()
+# Between whole-numbered points q is 0 or at least 1, and there this underflows to exactly 0.
+INDICATOR = Profile("exp", rates=(1000.0,)).encode()
 ZERO = Profile("power", 0.0, weights=(0.0,)).encode()

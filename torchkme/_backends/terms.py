@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from torchkme._backends.profiles import IDENTITY, is_affine
+from torchkme._backends.profiles import IDENTITY, INDICATOR, decode, is_affine
 from torchkme._inputs import working_dtype
 
 Operand: TypeAlias = Any  # a tensor or a slot
@@ -27,12 +27,16 @@ class Factor(NamedTuple):
     - ``dot``: ``x_i . y_j``
     - ``matrix``: ``x_ij``, for an explicit (n, m) matrix; in forms only
     - ``formula``: the expression in ``profile`` (see formulas/) of ``x_i``, ``y_j`` and the parameters in ``metric``
+    - ``shift``: ``exp(-x_i - y_j)``, for (n, 1) and (m, 1) shifts of the widest dtype; 0 where either is infinite
+
+    A shift has no f, and never comes first. Backends take one exponential for a term's shifts and the tails of its
+    factors that :meth:`decays`, so that the product is accurate where those factors underflow.
 
     A formula has no f. Each ``direction`` that follows it is no factor of its own, but differentiates the formula
     along the tangents in its ``x``, ``y`` and ``metric``, any of which may be absent.
     """
 
-    argument: Literal["distance", "cross", "dot", "matrix", "formula", "direction"]
+    argument: Literal["distance", "cross", "dot", "matrix", "formula", "direction", "shift"]
     profile: str  # an encoded Profile or formula
     x: Operand  # (n, d)
     y: Operand = None  # (m, d)
@@ -61,6 +65,15 @@ class Factor(NamedTuple):
     def is_linear(self, through_origin: bool = False) -> bool:
         """Whether f(q) is a multiple of ``x_i . y_j`` plus a constant, or ``x_i . y_j`` itself."""
         return self.argument == "dot" and (self.profile == IDENTITY if through_origin else is_affine(self.profile))
+
+    def decays(self) -> bool:
+        """Whether f has a tail that a shift can lift. That of the indicator, and of its derivatives, stands for 0."""
+        if self.argument != "distance" or self.x_offset is not None:
+            return False
+        profile = decode(self.profile)
+        if profile.family == "power":
+            return profile.power < 0 < profile.offset
+        return self.metric is not None or profile.rates != decode(INDICATOR).rates
 
     def is_symmetric(self) -> bool:
         if self.argument == "matrix" or (self.argument == "formula" and self.profile[0] != SYMMETRIC):
@@ -119,6 +132,11 @@ class Term(NamedTuple):
 
 
 Terms: TypeAlias = tuple[Term, ...]
+
+
+def points_of(terms: Terms) -> list[Operand]:
+    """The left operands that decide the dtype of results."""
+    return [factor.x for term in terms for factor in term.factors if factor.argument != "shift"]
 
 
 def pack(terms: Sequence[Term], others: Sequence[Tensor] = ()) -> tuple[tuple[Any, ...], list[Tensor], tuple[int, ...]]:
@@ -210,7 +228,8 @@ class Plan:
         self.has_formula = "formula" in self.arguments
         self.has_linear_terms = any(term.is_linear() for term in terms)
         sides = {getattr(factor, role) for factor in factors for role in X_SIDE + Y_SIDE}
-        self.data_slots = sorted(sides - {None})  # all but metrics and gains
+        self.shift_slots = {slot for factor in factors if factor.argument == "shift" for slot in (factor.x, factor.y)}
+        self.data_slots = sorted(sides - {None} - self.shift_slots)  # all but metrics, gains and shifts
         self.parameter_slots = ({factor.metric for factor in factors} | {term.gain for term in terms}) - {None}
 
     def batch_shape(self, operands: Sequence[Tensor]) -> torch.Size:

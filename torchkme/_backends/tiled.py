@@ -7,14 +7,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from torchkme._autograd import without_autocast
 from torchkme._backends.formulas.factors import grouped, profile_of
-from torchkme._backends.profiles import IDENTITY
+from torchkme._backends.profiles import IDENTITY, Profile
 from torchkme._backends.terms import X_SIDE, Y_SIDE, Factor, Plan, Term, encode, plan_of, term_shape
 from torchkme._backends.tiled_arguments import argument_tile
 from torchkme._backends.tiled_formulas import FormulaTile
-from torchkme._backends.tiled_profiles import evaluate
+from torchkme._backends.tiled_profiles import envelope, evaluate, remainder, slowest_decay
 from torchkme._inputs import widest_dtype, working_dtype
 from torchkme._numerics import nearest_power_of_two
 
@@ -48,6 +49,29 @@ class TiledBackend:
             if tile.mirrored:
                 totals[..., tile.columns, :] += values.mT @ vectors[..., tile.rows, :].to(dtype)
         return totals.to(dtype)
+
+    @without_autocast
+    def softmax(self, plan: Plan, operands: Sequence[Tensor], vectors: Tensor, dtype: torch.dtype) -> list[Tensor]:
+        """The product of the sum of the terms, with its rows scaled to sum to 1; and the logarithms of its row sums.
+
+        Those are (n, 1), in the widest dtype. No entry is negative. A row of zeros gives zeros and minus infinity,
+        and one that meets a point that is not finite gives NaN.
+        """
+        wide, (n, _) = widest_dtype(vectors.device), plan.matrix_shape(operands)
+        vectors = pad(vectors.to(dtype), (0, 1), value=1.0)
+        totals = vectors.new_zeros((*vectors.shape[:-2], n, vectors.shape[-1]), dtype=wide)  # over exp(peaks)
+        peaks = torch.full_like(totals[..., :1], torch.finfo(dtype).min, dtype=dtype)
+        for tile in _tiles(plan, operands, dtype, by_rows=True):
+            others, earlier = tile.weighted(tile.values[:-1]), peaks[..., tile.rows, :]
+            sizes = (tile.exponents + others.log()).nan_to_num_(-torch.inf, neginf=-torch.inf)
+            peak = torch.maximum(earlier, sizes.amax(-1, keepdim=True))
+            part = (others * envelope(tile.exponents - peak)) @ vectors[..., tile.columns, :]
+            totals[..., tile.rows, :].mul_((earlier - peak).exp_()).add_(part)
+            earlier.copy_(peak)
+        sums = totals[..., -1:]
+        for factor in [factor for term in plan.terms for factor in term.factors if factor.argument != "shift"]:
+            sums += (operands[factor.x] * 0).sum(-1, keepdim=True) + (operands[factor.y] * 0).sum((-2, -1), True)
+        return [(totals[..., :-1] / sums.masked_fill(sums == 0, 1)).to(dtype), sums.log() + peaks]
 
     def row_sums(self, plan: Plan, operands: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
         """The product with a column of ones, for operands without a batch axis."""
@@ -139,7 +163,10 @@ def nan_unless_finite(plan: Plan, operands: Sequence[Tensor]) -> Tensor:
 
 
 class _Tile:
-    """The factors of one term on a block of rows and columns."""
+    """The factors of one term on a block of rows and columns.
+
+    With shifts, or if ``enveloped``, the factors that decay leave their tails to one last value, ``exp(exponents)``.
+    """
 
     def __init__(
         self,
@@ -149,23 +176,38 @@ class _Tile:
         columns: slice,
         mirrored: bool,
         dtype: torch.dtype,
+        enveloped: bool,
     ) -> None:
         self.term, self.rows, self.columns = term, rows, columns
         self.mirrored = mirrored  # stands for its transpose too
         self.scale = term.scale(*term_shape(term, operands))
         self.gain = 1.0 if term.gain is None else operands[term.gain].to(dtype)[..., None, None]
-        self.groups = grouped(term.factors)
+        self.shifts = [factor for factor in term.factors if factor.argument == "shift"]
+        self.groups = grouped([factor for factor in term.factors if factor.argument != "shift"])
         self.arguments, self.values = [], []
+        self.decays: list[Tensor | None] = []
+        enveloped = enveloped or bool(self.shifts)
         for group in self.groups:
             parts = {(role, slot): operands[slot][where].to(dtype) for role, slot, where in self._parts(group)}
             own: dict[str, Any] = {role: parts[role, slot] for role, slot in group[0].roles()}
             factor = group[0]._replace(**own)
             argument = FormulaTile(group, operands, parts) if factor.argument == "formula" else argument_tile(factor)
-            value = evaluate(profile_of(factor), argument.q)
+            profile = profile_of(factor)
+            self.decays.append(slowest_decay(profile, argument.q) if enveloped and factor.decays() else None)
+            value = _value(profile, argument.q, self.decays[-1])
             if factor.x_offset is not None:
                 value.sub_(factor.x_offset).sub_(factor.y_offset.mT)
             self.arguments.append(argument)
             self.values.append(value)
+        if enveloped:
+            self.exponents = torch.zeros_like(self.values[0])
+            if self.shifts:
+                self.exponents -= _total_shift([operands[shift.x][..., rows, :] for shift in self.shifts], dtype)
+                self.exponents -= _total_shift([operands[shift.y][..., columns, :] for shift in self.shifts], dtype).mT
+            for decay in self.decays:
+                if decay is not None:
+                    self.exponents -= decay
+            self.values.append(envelope(self.exponents))
 
     def _parts(self, group: Sequence[Factor]) -> Iterator[tuple[str, int, Any]]:
         """Each role in the group, its slot, and the index of this tile's part of that operand."""
@@ -192,6 +234,10 @@ class _Tile:
     def add_gradients(self, gradients: dict[int, Tensor], copies: int) -> None:
         if self.term.gain in gradients:
             gradients[self.term.gain] += copies * self.scale * self._masked_product(self.values).sum((-2, -1))
+        for shift in self.shifts:
+            for slot, part, axis in ((shift.x, self.rows, -1), (shift.y, self.columns, -2)):
+                if slot in gradients:
+                    gradients[slot][..., part, 0] -= copies * self.weighted(self.values).sum(axis)
         for index, group in enumerate(self.groups):
             others, argument, weights = (
                 self.values[:index] + self.values[index + 1 :],
@@ -205,13 +251,21 @@ class _Tile:
                     gradient = -self.weighted(others).sum(-1 if role == "x_offset" else -2)[..., None]
                 else:
                     if weights is None:
-                        slope = evaluate(profile_of(group[0]).derivative(), argument.q)
+                        slope = _value(profile_of(group[0]).derivative(), argument.q, self.decays[index])
                         weights = self.weighted([slope, *others])
                     if isinstance(argument, FormulaTile):
                         gradient = argument.pull(role, slot, weights)
                     else:
                         gradient = argument.pull(role, weights)
                 gradients[slot][where].add_(gradient, alpha=copies)
+
+
+def _value(profile: Profile, q: Tensor, decay: Tensor | None) -> Tensor:
+    return evaluate(profile, q) if decay is None else remainder(profile, q, decay)
+
+
+def _total_shift(shifts: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+    return reduce(torch.add, [shift.masked_fill(shift.isinf(), torch.inf) for shift in shifts]).to(dtype)
 
 
 def _tile_edge(like: Tensor) -> int:
@@ -224,13 +278,16 @@ def _numbers_per_pair(term: Term, operands: Sequence[Tensor]) -> int:
     return max([2 * operands[slot].shape[-1] for slot in slots], default=1)
 
 
-def _tiles(plan: Plan, operands: Sequence[Tensor], dtype: torch.dtype) -> Iterator[_Tile]:
+def _tiles(plan: Plan, operands: Sequence[Tensor], dtype: torch.dtype, by_rows: bool = False) -> Iterator[_Tile]:
+    """``by_rows`` is for a softmax: each tile has an envelope, and none stands for its transpose."""
     batch = max(1, math.prod(plan.batch_shape(operands)))
     for term in plan.terms:
         edge = max(8, _tile_edge(operands[0]) // math.isqrt(batch * _numbers_per_pair(term, operands)))
         n, m = term_shape(term, operands)
-        symmetric = term.is_symmetric()
+        symmetric = term.is_symmetric() and not by_rows
         for i in range(0, n, edge):
             first = i if symmetric or term.pairs == "upper" else 0
             for j in range(first, min(m, i + 1) if term.pairs == "lower" else m, edge):
-                yield _Tile(term, operands, slice(i, i + edge), slice(j, j + edge), symmetric and i != j, dtype)
+                yield _Tile(
+                    term, operands, slice(i, i + edge), slice(j, j + edge), symmetric and i != j, dtype, by_rows
+                )

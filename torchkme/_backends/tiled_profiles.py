@@ -22,6 +22,35 @@ def evaluate(profile: Profile, q: Tensor) -> Tensor:
     return total
 
 
+def slowest_decay(profile: Profile, q: Tensor) -> Tensor:
+    """The d for which ``f(q) exp(d)`` is of moderate size, for a profile that decays."""
+    return _decay(profile, q * min(profile.rates))
+
+
+def remainder(profile: Profile, q: Tensor, decay: Tensor) -> Tensor:
+    """``f(q) exp(decay)``, as a new tensor."""
+    total, decay = torch.zeros_like(q), decay.clamp(max=torch.finfo(q.dtype).max)
+    for weight, rate in zip(profile.weights, profile.rates, strict=True):
+        own = _decay(profile, q * rate)
+        tail = _exp(profile, own - decay)
+        if profile.family == "matern":  # beyond the clamp, the rounding of the decay outweighs the polynomial
+            tail = _times_rational(profile, tail, own.clamp_(max=1 / torch.finfo(q.dtype).eps))
+        total.add_(tail, alpha=weight)
+    return total
+
+
+def envelope(exponents: Tensor) -> Tensor:
+    """Their exponential, kept finite: a zero weight may hide an entry far above the others of its row."""
+    largest = 0.92 * math.log(torch.finfo(exponents.dtype).max)
+    return _exp(Profile("exp"), exponents.clamp(max=largest).neg_())
+
+
+def _decay(profile: Profile, z: Tensor) -> Tensor:
+    if profile.family == "power":
+        return z.log1p_().mul_(-profile.power)
+    return z.sqrt_() if profile.family == "matern" else z
+
+
 def _exp(profile: Profile, z: Tensor) -> Tensor:
     # Underflow to zero, well short of the denormals, which are slow to make and to multiply.
     cutoff = -0.9 * math.log(torch.finfo(z.dtype).tiny)
@@ -39,10 +68,14 @@ def _power(profile: Profile, z: Tensor) -> Tensor:
 
 
 def _matern(profile: Profile, z: Tensor) -> Tensor:
-    coefficients, pole = profile.matern_form()
     u = z.sqrt_().clamp_(max=MATERN_CUTOFF)
+    return _times_rational(profile, _exp(profile, u.clone()), u)
+
+
+def _times_rational(profile: Profile, tail: Tensor, u: Tensor) -> Tensor:
+    coefficients, pole = profile.matern_form()
     value = torch.full_like(u, coefficients[-1])
     for coefficient in coefficients[-2::-1]:
         value.mul_(u).add_(coefficient)
-    value.mul_(_exp(profile, u.clone()))
+    value.mul_(tail)
     return value.div_(u**pole).masked_fill_(u == 0, 0) if pole else value

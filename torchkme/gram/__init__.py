@@ -1,12 +1,13 @@
 """Lazy Gram matrices, their algebra, and the differentiable reductions under them."""
 
-from torchkme._backends.profiles import IDENTITY, Profile, decode
+from torchkme._backends.profiles import IDENTITY, INDICATOR, Profile, decode
 from torchkme._backends.terms import Factor, Term, Terms
 from torchkme.gram._algebra import multiplied, scaled
 from torchkme.gram._centring import centring_offsets
 from torchkme.gram._fourier import fourier_sums
 from torchkme.gram._lazy import LazyGram, for_differences
 from torchkme.gram._median import median_distance, projections, spread_rows, subsample_ranks, subsample_size
+from torchkme.gram._normalized import NormalizedGram
 from torchkme.gram._ranks import Group, reducer_for
 from torchkme.gram._reductions import LOCAL, Reducer
 from torchkme.gram._total import Total
@@ -14,10 +15,12 @@ from torchkme.gram.recording import fused
 
 __all__ = [
     "IDENTITY",
+    "INDICATOR",
     "LOCAL",
     "Factor",
     "Group",
     "LazyGram",
+    "NormalizedGram",
     "Profile",
     "Reducer",
     "Term",

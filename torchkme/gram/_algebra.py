@@ -8,8 +8,8 @@ from torch import Tensor
 
 from torchkme._autograd import is_readable
 from torchkme._backends.profiles import IDENTITY, ZERO, homogeneous_power
-from torchkme._backends.terms import Factor, Pairs, Term, Terms
-from torchkme._inputs import to_widest, working_dtype
+from torchkme._backends.terms import Factor, Operand, Pairs, Term, Terms
+from torchkme._inputs import to_widest, widest_dtype, working_dtype
 from torchkme._numerics import is_moderate, nearest_power_of_two
 
 
@@ -27,7 +27,17 @@ def weighted(terms: Terms, left: Tensor, right: Tensor) -> Terms:
     return tuple([term.times(Factor("dot", IDENTITY, left, right)) for term in terms])
 
 
-def offset_factor(rows: Tensor, columns: Tensor) -> Factor:
+def shifted(terms: Terms, rows: Tensor | None, columns: Tensor | None) -> Terms:
+    """Each entry times ``exp(-rows_i - columns_j)``, for (n, 1) and (m, 1) shifts of the widest dtype. None is 0."""
+    first = terms[0].factors[0]
+    rows, columns = [
+        points.new_zeros((*points.shape[:-1], 1), dtype=widest_dtype(points.device)) if given is None else given
+        for given, points in ((rows, first.x), (columns, first.y))
+    ]
+    return tuple([term.times(Factor("shift", IDENTITY, rows, columns)) for term in terms])
+
+
+def offset_factor(rows: Operand, columns: Operand) -> Factor:
     """The matrix ``-rows_i - columns_j``, for (n, 1) and (m, 1) offsets."""
     return Factor("dot", ZERO, rows, columns, x_offset=rows, y_offset=columns)
 
@@ -113,6 +123,8 @@ def on_diagonal(terms: Terms) -> Terms:
 def _from_origin(factor: Factor) -> Factor:
     """``k(x[i], y[i])`` is ``k(x[i] - y[i], 0)`` for a distance, and ``k(x[i] . y[i], 1)`` for a dot product."""
     argument, profile, x, y, metric, u, v, x_offset, y_offset = factor
+    if argument == "shift":
+        return Factor(argument, profile, torch.where(x.isinf() | y.isinf(), torch.inf, x + y), x.new_zeros(1, 1))
     x = x.to(working_dtype(x, y))
     if x_offset is not None:
         x_offset, y_offset = x_offset + y_offset, x.new_zeros(1, 1)

@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from operator import and_
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from torchkme._backends.terms import Operand, Pairs, Term, Terms, to_slots, to_tensors
+from torchkme._backends.terms import Operand, Pairs, Term, Terms, points_of, to_slots, to_tensors
 from torchkme._inputs import (
     ArrayLike,
     as_floating,
@@ -22,6 +22,7 @@ from torchkme._inputs import (
 )
 from torchkme.gram import _algebra as algebra
 from torchkme.gram._centring import Centring, about_origin, centred, less_offsets
+from torchkme.gram._normalized import NormalizedGram, positive_terms
 from torchkme.gram._reductions import LOCAL, Reducer, dense, margins
 from torchkme.gram._total import Total
 from torchkme.solvers import Inverse, Solver
@@ -60,7 +61,7 @@ class LazyGram:
     @property
     def dtype(self) -> torch.dtype:
         """The dtype of results: float64 for float64 points, else float32."""
-        return working_dtype(*[factor.x for term in self.terms for factor in term.factors])
+        return working_dtype(*points_of(self.terms))
 
     @property
     def device(self) -> torch.device:
@@ -110,12 +111,21 @@ class LazyGram:
         """The sum of all entries, or the sums along ``dim``."""
         if dim is None:
             return self.total().value()
-        if dim not in (-2, -1, 0, 1):
-            raise ValueError(f"dim must be 0 or 1, got {dim}.")
-        sums = self.reducer.row_sums(self.terms if dim % 2 else self.T.terms)
-        if not keepdim:
-            return sums[:, 0]
-        return sums if dim % 2 else sums.T
+        return _shaped(self.reducer.row_sums(self._with_rows_along(dim).terms), dim, keepdim)
+
+    def log_sum(self, dim: int | None = None, keepdim: bool = False) -> Tensor:
+        """The logarithm of :meth:`sum`, which stays accurate where all the entries underflow. Zeros give ``-inf``.
+
+        Raises:
+            ValueError: If entries may be negative, as under ``Linear()`` or ``Energy()``, or after centring.
+
+        Example:
+            >>> Gaussian(1.0)([0.0], [100.0, 200.0]).log_sum(1)
+            tensor([-5000.])
+        """
+        matrix = self if dim is None else self._with_rows_along(dim)
+        log_sums = matrix._positive()._log_row_sums()
+        return (log_sums.logsumexp((0, 1)) if dim is None else _shaped(log_sums, dim, keepdim)).to(self.dtype)
 
     def mean(self, dim: int | None = None, keepdim: bool = False) -> Tensor:
         """The mean of all entries, or the means along ``dim``."""
@@ -220,6 +230,37 @@ class LazyGram:
             raise ValueError(f"left and right differ in columns: {tuple(rows.shape)} and {tuple(columns.shape)}.")
         return self._with(algebra.weighted(self.terms, rows, columns), self.positive_definite and same)
 
+    def log_weighted(self, left: ArrayLike | None = None, right: ArrayLike | None = None) -> "LazyGram":
+        """Each entry times ``exp(left[i] + right[j])``, however large or small that is. None stands for zeros.
+
+        An infinite number masks its row or column.
+
+        Example:
+            >>> Gaussian(1.0)([0.0], [100.0, 200.0]).log_weighted(right=[5000.0, 0.0]).sum()
+            tensor(1.)
+        """
+        rows = self._as_shifts(left, 0)
+        same = right is left and self.shape[0] == self.shape[1]
+        terms = algebra.shifted(self.terms, rows, rows if same else self._as_shifts(right, 1))
+        return self._with(terms, self.positive_definite and same)
+
+    def normalize(self, dim: int | Literal["both"]) -> NormalizedGram:
+        """The matrix over its sums along ``dim``, which stays accurate where all the entries underflow.
+
+        With ``dim=1`` each row sums to 1, and with ``dim=0`` each column. ``"both"`` gives the root of the product of
+        those two matrices. A row or column of zeros stays so.
+
+        Raises:
+            ValueError: If entries may be negative; see :meth:`log_sum`.
+
+        Example:
+            >>> Gaussian(1.0)([0.0], [100.0, 200.0]).normalize(1) @ torch.tensor([3.0, 7.0])
+            tensor([3.])
+        """
+        if dim != "both" and dim not in (-2, -1, 0, 1):
+            raise ValueError(f"dim must be 0, 1 or 'both', got {dim!r}.")
+        return NormalizedGram(self._positive(), dim if dim == "both" else dim % 2)
+
     def centered(self, weights: ArrayLike | None = None, *, distinct: bool = False) -> "LazyGram":
         """The matrix less its row and column means, ``H K H``. It takes one sweep for the means.
 
@@ -271,12 +312,12 @@ class LazyGram:
     def __neg__(self) -> "LazyGram":
         return self._with(algebra.repeated(self.terms, -1))
 
-    def __mul__(self, other: "LazyGram | Tensor | float") -> "LazyGram":
+    def __mul__(self, other: "LazyGram | NormalizedGram | Tensor | float") -> "LazyGram":
         """The elementwise product with another lazy matrix, or a multiple."""
         if isinstance(other, LazyGram):
             both = None if self.centring is None or other.centring is None else self.centring.times(other.centring)
             return self._joined(other, algebra.multiplied(self.terms, other.terms), both)
-        return self.scaled(other)
+        return self * other.as_gram() if isinstance(other, NormalizedGram) else self.scaled(other)
 
     __rmul__ = __mul__
 
@@ -313,6 +354,26 @@ class LazyGram:
             raise ValueError(f"Lazy matrices must match in shape and device, got {self} and {other}.")
         reducer = other.reducer if self.reducer is LOCAL else self.reducer
         return LazyGram(terms, self.positive_definite and other.positive_definite, reducer, centring)
+
+    def _with_rows_along(self, dim: int) -> "LazyGram":
+        if dim not in (-2, -1, 0, 1):
+            raise ValueError(f"dim must be 0 or 1, got {dim}.")
+        return self if dim % 2 else self.T
+
+    def _positive(self) -> "LazyGram":
+        return self._with(positive_terms(self.terms), self.positive_definite)
+
+    def _log_row_sums(self) -> Tensor:
+        points = self.terms[0].factors[0].y
+        return self.reducer.softmax(self.terms, points.new_empty((points.shape[0], 0)))[1]
+
+    def _as_shifts(self, log_weights: ArrayLike | None, dim: int) -> Tensor | None:
+        if log_weights is None:
+            return None
+        column = self._as_columns(log_weights, dim)
+        if column.shape[1] != 1:
+            raise ValueError(f"log_weighted takes one number for each row or column, got shape {tuple(column.shape)}.")
+        return -to_widest(column)
 
     def _restricted(self, pairs: Pairs) -> "LazyGram":
         return self._with(algebra.restricted(self.terms, pairs))
@@ -357,6 +418,13 @@ class LazyGram:
             )
         check_same_device(vectors, points, ("the vector", "the matrix"))
         return columns if columns.is_floating_point() else columns.to(self.dtype)
+
+
+def _shaped(column: Tensor, dim: int, keepdim: bool) -> Tensor:
+    """An (n, 1) result of a reduction along ``dim``, in the shape that torch would give it."""
+    if not keepdim:
+        return column.squeeze(1)
+    return column if dim % 2 else column.T
 
 
 def for_differences(*grams: LazyGram, weights: Tensor | None = None) -> list[LazyGram]:

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from torchkme._autograd import Operator
-from torchkme._backends import backend_for
+from torchkme._backends import backend_for, backend_for_shifts
 from torchkme._backends.terms import plan_of
+from torchkme._inputs import widest_dtype
 
 library = torch.library.Library("torchkme", "DEF")
 
@@ -38,6 +39,19 @@ def _fake_product(spec: str, backend: str, vectors: Tensor, operands: Sequence[T
     plan = plan_of(spec)
     shape = (*vectors.shape[:-2], plan.matrix_shape(operands)[0], vectors.shape[-1])
     return vectors.new_empty(shape, dtype=plan.dtype(operands, vectors))
+
+
+def _softmax(spec: str, backend: str, vectors: Tensor, operands: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    plan, batch = plan_of(spec), vectors.shape[:-2]
+    vectors, *flat = _one_batch_axis(batch, [vectors, *operands])
+    engine = backend_for_shifts(backend, vectors.device)
+    means, log_sums = engine.softmax(plan, flat, vectors, plan.dtype(flat, vectors))
+    return _all_batch_axes(batch, means), _all_batch_axes(batch, log_sums)
+
+
+def _fake_softmax(spec: str, backend: str, vectors: Tensor, operands: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    means = _fake_product(spec, backend, vectors, operands)
+    return means, means.new_empty((*means.shape[:-1], 1), dtype=widest_dtype(means.device))
 
 
 def run_form(
@@ -74,6 +88,9 @@ def _fake_dense(spec: str, backend: str, operands: Sequence[Tensor]) -> Tensor:
 
 product_op = define(
     "product(str spec, str backend, Tensor vectors, Tensor[] operands) -> Tensor", _product, _fake_product
+)
+softmax_op = define(
+    "softmax(str spec, str backend, Tensor vectors, Tensor[] operands) -> (Tensor, Tensor)", _softmax, _fake_softmax
 )
 form_op = define(
     "form(str spec, str backend, int[] wanted, bool nonnegative, Tensor[] operands) -> Tensor[]",

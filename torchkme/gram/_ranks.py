@@ -82,10 +82,21 @@ class _SharedReducer(Reducer):
 
     @torch._disable_dynamo
     def product(self, terms: Terms, vectors: Tensor) -> Tensor:
-        matrix = LazyGram(self._agreed(terms))
-        start, stop = self._even_rows(matrix.shape[0])
-        strips = tuple([part for term in matrix.terms for part in _strip(term, start, stop)])
-        return self._joined(LOCAL.product(strips, vectors.roll(-start, 0))[: stop - start], start, matrix.shape[0])
+        strips, start, stop, n = self._own_strip(terms)
+        return self._joined(LOCAL.product(strips, vectors.roll(-start, 0))[: stop - start], start, n)
+
+    @torch._disable_dynamo
+    def softmax(self, terms: Terms, vectors: Tensor) -> tuple[Tensor, Tensor]:
+        strips, start, stop, n = self._own_strip(terms)
+        means, log_sums = LOCAL.softmax(strips, vectors.roll(-start, 0))
+        both = self._joined(torch.cat([means.to(log_sums.dtype), log_sums], 1)[: stop - start], start, n)
+        return both[:, :-1].to(means.dtype), both[:, -1:]
+
+    def _own_strip(self, terms: Terms) -> tuple[Terms, int, int, int]:
+        """This rank's rows of the terms, where they start and stop, and of how many."""
+        n = LazyGram(terms).shape[0]
+        start, stop = self._even_rows(n)
+        return tuple([part for term in self._agreed(terms) for part in _strip(term, start, stop)]), start, stop, n
 
     def _sum(self, tensor: Tensor) -> Tensor:
         total: Tensor = _SumOverRanks.apply(tensor, self.group)

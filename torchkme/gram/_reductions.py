@@ -1,4 +1,4 @@
-"""The three differentiable reductions, on terms of tensors."""
+"""The differentiable reductions, on terms of tensors."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchkme._backends import choice
-from torchkme._backends.terms import Terms, as_text, encode, pack
+from torchkme._backends.terms import Terms, as_text, encode, pack, points_of
 from torchkme._inputs import working_dtype
 from torchkme.gram import _rules
 from torchkme.gram._algebra import weighted
@@ -28,10 +28,15 @@ class Reducer:
         spec, operands, _ = _pack(terms)
         return _rules.product(spec, choice.name, vectors, *operands)
 
+    def softmax(self, terms: Terms, vectors: Tensor) -> tuple[Tensor, Tensor]:
+        """:meth:`product` with the rows scaled to sum to 1; and the (n, 1) logarithms of the row sums, in float64."""
+        spec, operands, _ = _pack(terms)
+        return _rules.softmax(spec, choice.name, vectors, *operands)
+
     def row_sums(self, terms: Terms, weights: Tensor | None = None) -> Tensor:
         """The (n, 1) row sums of the sum of the terms, under any (m, 1) weights."""
         if weights is None:
-            dtype = working_dtype(*[factor.x for term in terms for factor in term.factors])
+            dtype = working_dtype(*points_of(terms))
             points = terms[0].factors[0].y
             weights = points.new_ones((points.shape[0], 1), dtype=dtype)
         return self.product(terms, weights)

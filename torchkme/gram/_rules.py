@@ -5,13 +5,16 @@ With P the sum of the terms and dP its derivative along the tangents t:
     product  P V      reverse: the gradients of the form of P * (G V')     forward: dP V + P dV
     dense    P        reverse: the gradients of the form of P * G          forward: dP
     form     S, dS    reverse: g dS + (Hessian) G                          forward: dS . t, (Hessian) t
+    softmax  Y, L     reverse: the gradients of the form of N * (G V' - r)  forward: dN V + N dV - Y dL, dL = dN 1
 
-and (Hessian) t is the gradient of the form of dP. In a form's *stationary* operands dS is known to be 0, and is
-left out; the Hessian still follows them.
+where (Hessian) t is the gradient of the form of dP. A softmax gives L = log(P 1) and Y = N V, for N = exp(-L) P; in its
+rules L is held still, and r_i is G_i . Y_i less the upstream gradient of L_i.
+
+In a form's *stationary* operands dS is known to be 0, and is left out; the Hessian still follows them.
 """
 
 from collections.abc import Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from itertools import compress
 from typing import Any
 
@@ -22,13 +25,18 @@ from torchkme._autograd import Function, batch_first, by_problem, is_plain, is_t
 from torchkme._backends.profiles import IDENTITY
 from torchkme._backends.terms import Factor, Term, encode, plan_of
 from torchkme.gram._known_gradients import KnownGradients, Recipe
-from torchkme.gram._ops import dense_op, form_op, library, product_op, run_form
+from torchkme.gram._ops import dense_op, form_op, library, product_op, run_form, softmax_op
 from torchkme.gram._tangents import differentiate
 
 
 def product(spec: str, backend: str, *vectors_and_operands: Tensor) -> Tensor:
     result: Tensor = _Product.on(vectors_and_operands, spec, backend)
     return result
+
+
+def softmax(spec: str, backend: str, *vectors_and_operands: Tensor) -> tuple[Tensor, Tensor]:
+    results: tuple[Tensor, Tensor] = _Softmax.on(vectors_and_operands, spec, backend)
+    return results
 
 
 def dense(spec: str, backend: str, *operands: Tensor) -> Tensor:
@@ -122,6 +130,62 @@ class _Product(Function):
     @staticmethod
     def vmap(info: Any, axes: Any, spec: str, backend: str, *tensors: Tensor) -> tuple[Tensor, int]:
         return product(spec, backend, *batch_first(info, axes[2:], tensors)), 0
+
+
+@lru_cache(maxsize=1024)
+def _normalised(spec: str, count: int, *more: Factor) -> tuple[Term, ...]:
+    """The terms of ``count`` operands over their row sums, whose logarithms follow them, and then (m, 1) zeros."""
+    return tuple([term.times(Factor("shift", IDENTITY, count, count + 1), *more) for term in plan_of(spec).terms])
+
+
+class _Softmax(Function):
+    @staticmethod
+    def forward(spec: str, backend: str, vectors: Tensor, *operands: Tensor) -> tuple[Tensor, Tensor]:
+        return softmax_op.run((vectors, *operands), spec, backend, vectors, operands)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+        ctx.spec, ctx.backend, *tensors = inputs
+        Function.save(ctx, [*output, *tensors])
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor | None, of_logs: Tensor | None) -> tuple[Tensor | None, ...]:
+        means, log_sums, vectors, *operands = ctx.saved_tensors
+        count, column = len(operands), (*vectors.shape[:-1], 1)
+        wanted = list(_by_slot(ctx.needs_input_grad[3:]))
+        operands += [log_sums, log_sums.new_zeros(column)]
+        if upstream is not None and vectors.shape[-1]:
+            offsets = (upstream * means).sum(-1, keepdim=True)
+            offsets = offsets if of_logs is None else offsets - of_logs.to(means.dtype)
+            operands += [upstream, vectors, offsets, means.new_zeros(column)]
+            weights = Factor("dot", IDENTITY, count + 2, count + 3, x_offset=count + 4, y_offset=count + 5)
+            wanted += [count + 3] if ctx.needs_input_grad[2] else []
+        elif of_logs is not None:
+            operands += [of_logs.to(means.dtype), means.new_ones(column)]
+            weights = Factor("dot", IDENTITY, count + 2, count + 3)
+        else:
+            return (None,) * (3 + count)
+        gradients = _gradients(_normalised(ctx.spec, count, weights), ctx.backend, wanted, operands)
+        return None, None, gradients.get(count + 3), *[gradients.get(slot) for slot in range(count)]
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> tuple[Tensor, Tensor]:
+        with saved_primals(ctx) as (means, log_sums, vectors, *operands):
+            terms, column = _normalised(ctx.spec, len(operands)), (*vectors.shape[:-1], 1)
+            operands += [log_sums, log_sums.new_zeros(column)]
+            derivative, needed = differentiate(terms, operands, _by_slot(tangents[3:]))
+            of_means, of_logs = torch.zeros_like(means), torch.zeros_like(log_sums)
+            if derivative:
+                extended = torch.cat([vectors.to(means.dtype), means.new_ones(column)], -1)
+                moved = product(encode(derivative), ctx.backend, extended, *needed).to(means.dtype)
+                of_means, of_logs = moved[..., :-1] - means * moved[..., -1:], moved[..., -1:].to(log_sums.dtype)
+            if tangents[2] is not None:
+                of_means = of_means + product(encode(terms), ctx.backend, tangents[2], *operands)
+            return of_means, of_logs
+
+    @staticmethod
+    def vmap(info: Any, axes: Any, spec: str, backend: str, *tensors: Tensor) -> tuple[tuple[Tensor, Tensor], int]:
+        return softmax(spec, backend, *batch_first(info, axes[2:], tensors)), 0
 
 
 class _Dense(Function):
@@ -231,6 +295,7 @@ class _KnownForm(_Form):
 
 # Exported graphs call the operators directly, and get the same rules.
 library.impl("product", lambda *args: product(*args[:-1], *args[-1]), "Autograd")
+library.impl("softmax", lambda *args: softmax(*args[:-1], *args[-1]), "Autograd")
 library.impl("dense", lambda *args: dense(*args[:-1], *args[-1]), "Autograd")
 library.impl(
     "form", lambda *args: list(_Form.call(*args[:2], _Slots(args[2]), args[3], _Slots(), *args[4])), "Autograd"

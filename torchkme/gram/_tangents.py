@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from torchkme._backends import profiles
-from torchkme._backends.profiles import IDENTITY, ZERO
-from torchkme._backends.terms import Factor, Term, Terms
+from torchkme._backends.profiles import IDENTITY
+from torchkme._backends.terms import Factor, Plan, Term, Terms
+from torchkme.gram._algebra import offset_factor
 
 
 def differentiate(
@@ -21,13 +22,17 @@ def differentiate(
         extended.append(tensor)
         return len(extended) - 1
 
+    plan = Plan(tuple(terms))
     for slot, tangent in tangents.items():
-        moving[slot] = append(tangent)
+        # The tangent of a shift becomes an offset, which must not widen the result.
+        moving[slot] = append(tangent.to(plan.dtype(operands)) if slot in plan.shift_slots else tangent)
     # Operands that enter as a difference move together; the one at rest gets a zero tangent.
     for factor in (factor for term in terms for factor in term.factors if factor.argument != "matrix"):
         for pair in _differences(factor):
             if any(slot in tangents for slot in pair):
-                moving |= {slot: append(torch.zeros_like(operands[slot])) for slot in set(pair) - set(moving)}
+                for slot in set(pair) - set(moving):
+                    dtype = plan.dtype(operands) if slot in plan.shift_slots else None
+                    moving[slot] = append(torch.zeros_like(operands[slot], dtype=dtype))
 
     derivative = []
     for term in terms:
@@ -42,6 +47,8 @@ def differentiate(
 
 
 def _differences(factor: Factor) -> list[tuple[int, int]]:
+    if factor.argument == "shift":
+        return [(factor.x, factor.y)]
     points = [(factor.x, factor.y), (factor.u, factor.v)] if factor.argument in ("distance", "cross") else []
     return [*points, (factor.x_offset, factor.y_offset)]
 
@@ -50,9 +57,12 @@ def _factor_tangents(
     factor: Factor, moving: Mapping[int, int], active: set[int]
 ) -> Iterator[tuple[int, tuple[Factor, ...]]]:
     """d(f(q) - a - b) = f'(q) dq - da - db."""
+    if factor.argument == "shift":
+        if {factor.x, factor.y} & active:
+            yield 1, (factor, offset_factor(moving[factor.x], moving[factor.y]))
+        return
     if {factor.x_offset, factor.y_offset} & active:
-        da, db = moving[factor.x_offset], moving[factor.y_offset]
-        yield 1, (Factor("dot", ZERO, da, db, x_offset=da, y_offset=db),)
+        yield 1, (offset_factor(moving[factor.x_offset], moving[factor.y_offset]),)
     bare = factor._replace(x_offset=None, y_offset=None)
     if factor.argument in ("formula", "direction"):
         # A formula gains a direction. A direction enters linearly, so its tangent takes its place.

@@ -4,4 +4,4 @@ import torch
 
 from torchkme.gram import _median, _rules
 
-torch.compiler.allow_in_graph([_rules.product, _rules.form, _rules.dense, _median.pooled_median])
+torch.compiler.allow_in_graph([_rules.product, _rules.form, _rules.dense, _rules.softmax, _median.pooled_median])

@@ -9,12 +9,10 @@ from torch import Tensor
 from torchkme._autograd import is_readable
 from torchkme._inputs import as_all_floating, as_points, check_positive, working_dtype
 from torchkme._numerics import is_moderate, nearest_power_of_two
-from torchkme.gram import Factor, Profile, Term, scaled
+from torchkme.gram import INDICATOR, Factor, Profile, Term, scaled
 from torchkme.kernels._base import Blocks, Kernel, distance_blocks
 
 _NEGATIVE_ROOT = Profile("power", 0.5, weights=(-1.0,)).encode()
-# Between whole-numbered points q is 0 or at least 1, and there this underflows to exactly 0.
-_ONE_AT_ZERO = Profile("exp", rates=(1000.0,)).encode()
 
 
 class Energy(Kernel):
@@ -82,7 +80,7 @@ class Delta(Kernel):
     is_bounded = True
 
     def blocks(self, *samples: Tensor) -> Blocks:
-        return distance_blocks(_ONE_AT_ZERO, [_digits(sample) for sample in samples])
+        return distance_blocks(INDICATOR, [_digits(sample) for sample in samples])
 
 
 def _digits(sample: Tensor) -> Tensor:
