@@ -107,6 +107,7 @@ def table(device, dtype=torch.float64, distributed=False):
     stein = kme.nn.KSDLoss(kernel=k, log_density=_log_density, **options)
     conditional = kme.nn.ConditionalIndependenceLoss(k, linear, k, ridge=0.01, **options)
     conditional.fit(fixed[:, :1], fixed[:, 1:])
+    deep = kme.nn.MMDLoss(kernels.Deep(torch.asinh, k) * k, **options).fit(fixed)
     unbiased_mmd = kme.nn.MMDLoss(k, unbiased=True, **options)
     prior = kme.nn.GaussianPriorLoss(kernels.Gaussian(1.5, scales=(1, 2)).to(device), **options)
     sliced, units = kme.nn.GaussianPriorLoss(slices=4, unbiased=True, **options), fixed[:4].double()
@@ -116,6 +117,10 @@ def table(device, dtype=torch.float64, distributed=False):
         "median_mmd": (lambda x, y: default(x + y, x - y), lambda x, y: _default_mmd2(x + y, x - y)),
         "median_hsic": (default_hsic, lambda x, y: oracle.hsic(gram(x, median(x)), gram(y, median(y)))),
         "reference_mmd": (lambda x, y: reference(x + y), lambda x, y: oracle.mmd2(_twin, x + y, fixed)),
+        "deep_reference_mmd": (
+            lambda x, y: deep(x + y),
+            lambda x, y: oracle.mmd2(lambda a, b: _twin(a.asinh(), b.asinh()) * _twin(a, b), x + y, fixed),
+        ),
         "labelled_mmd": (
             lambda x, y: mmd(x, y, x_groups=_labels(x), y_groups=_labels(y)),
             lambda x, y: grouped_mmd2(_twin, x, y, _one_hot(x), _one_hot(y)),

@@ -99,6 +99,11 @@ MODULES = {
         call,
     ),
     "mmd_reference": (nn.MMDLoss, lambda m, x, y: m.fit(x, landmarks=8), call),
+    "deep_reference": (
+        lambda: nn.MMDLoss(Deep(torch.nn.Linear(2, 3)) + 0.1 * Gaussian()),
+        lambda m, x, y: m.fit(x, landmarks=8),
+        call,
+    ),
     "conditional_independence": (nn.ConditionalIndependenceLoss, fit, lambda m, x, y: m(x + y, x, y)),
     "ridge": (nn.KernelRidge, fit, call),
     "ridge_landmarks": (lambda: nn.KernelRidge(ridge=1e-2, solver=kme.solvers.Nystrom(8)), fit, call),

@@ -30,6 +30,7 @@ OTHER_KERNEL = {
     "fourier_features": lambda: features.RandomFourierFeatures(Laplace(1.0), 2, 16, seed=1),
     "nystrom_features": lambda: features.NystromFeatures(Laplace(), any_points()[:5]),
     "mmd_reference": lambda: nn.MMDLoss(Laplace()),
+    "deep_reference": lambda: nn.MMDLoss(Deep(torch.nn.Linear(2, 3), Laplace()) + 0.1 * Gaussian()),
     "conditional_independence": lambda: nn.ConditionalIndependenceLoss(None, Laplace(), Laplace()),
     "ridge": lambda: nn.KernelRidge(Laplace()),
     "ridge_landmarks": lambda: nn.KernelRidge(Laplace(), ridge=1e-2, solver=kme.solvers.Nystrom(8)),

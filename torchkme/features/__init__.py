@@ -1,6 +1,7 @@
 """Finite feature maps, whose inner products approximate a kernel, and the estimates that are built on them."""
 
 from torchkme.features._cholesky import pivoted_cholesky
+from torchkme.features._compression import Compressed, compressed_from, compressed_on
 from torchkme.features._fourier import (
     RandomFourierFeatures,
     check_stationary,
@@ -18,6 +19,7 @@ from torchkme.features._waves import waves
 from torchkme.solvers import PivotedCholesky
 
 __all__ = [
+    "Compressed",
     "FiniteEstimate",
     "Function",
     "GramEstimate",
@@ -30,6 +32,8 @@ __all__ = [
     "Transitions",
     "as_query",
     "check_stationary",
+    "compressed_from",
+    "compressed_on",
     "cross_gram",
     "fit_chunks",
     "frequency_blocks",

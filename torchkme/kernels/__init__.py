@@ -3,6 +3,7 @@
 from torchkme.kernels._bandwidth import RadialKernel
 from torchkme.kernels._base import Kernel, Multiple, Product, Sum
 from torchkme.kernels._deep import Deep
+from torchkme.kernels._encoded import encoded_in_batches, has_encoder, without_encoders
 from torchkme.kernels._formula import Formula
 from torchkme.kernels._joint import TensorProduct
 from torchkme.kernels._normal import normal_grams
@@ -28,6 +29,9 @@ __all__ = [
     "RationalQuadratic",
     "Sum",
     "TensorProduct",
+    "encoded_in_batches",
+    "has_encoder",
     "normal_grams",
     "stein_gram",
+    "without_encoders",
 ]

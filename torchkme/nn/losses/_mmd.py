@@ -1,20 +1,23 @@
 """The MMD as a loss, between two batches or between a batch and a fixed reference."""
 
+from collections.abc import Iterator
+from numbers import Number
 from typing import Annotated
 
 from torch import Tensor
 
-from torchkme._inputs import ArrayLike, as_comparable, as_sample, as_weights, check_count, check_finite, working_dtype
+from torchkme._columns import columns_of
+from torchkme._inputs import ArrayLike, as_comparable, as_weights, check_count, check_finite
+from torchkme._progress import Advance, part_of, progress_bar
 from torchkme.embedding import Embedding
+from torchkme.features import compressed_from, compressed_on
 from torchkme.gram import Group, LazyGram, Reducer, Total, fused, reducer_for
-from torchkme.kernels import Kernel
-from torchkme.kernels._arguments import default_kernel, kernel_or_default, resolved
+from torchkme.kernels import Kernel, encoded_in_batches, has_encoder, without_encoders
+from torchkme.kernels._arguments import default_kernel, frozen, kernel_or_default, resolved
 from torchkme.nn._fitted import FittedModule, State
 from torchkme.statistics import mmd2
 
 _SCALES = (1 / 8, 1 / 4, 1 / 2, 1.0)  # chosen by benchmarks/studies/ladders.py
-# As a share of k(x, x). Without it, close landmarks get huge weights of opposite signs, which float32 cannot sum.
-_SHIFT = 1e-6
 
 
 @fused
@@ -26,23 +29,34 @@ def _from_reference(
 
 
 class Reference(State):
-    """The embedding ``mean_j weights[j] k(atoms[j], .)`` of a fixed sample. Absent weights are all 1."""
+    """The embedding ``mean_j weights[j] k(atoms[j], .)`` of a fixed sample. Absent weights are all 1.
+
+    With an ``example``, one row as it was given, the atoms have been through the kernel's encoders.
+    """
 
     kernel: Annotated[Kernel, "atoms"]
     atoms: Annotated[Tensor, "m d"]
     weights: Annotated[Tensor | None, "m 1"]
+    example: Annotated[Tensor | None, "1 columns"]
     biased_term: Annotated[Tensor, ""]  # what the reference alone adds to each estimator
     unbiased_term: Annotated[Tensor, ""]
     error: Annotated[Tensor, ""]
 
     def forward(self, x: ArrayLike, x_weights: ArrayLike | None, unbiased: bool, reducer: Reducer) -> Tensor:
-        x, atoms = as_comparable(self.kernel.ordered(x, "x", 1 + unbiased), self.atoms, ("x", "the reference"))
+        kernel, names = self.kernel, ("x", "the reference")
+        x, nonnegative = kernel.ordered(x, "x", 1 + unbiased), kernel.is_conditionally_positive and not unbiased
+        if self.example is not None:
+            kernel, x = without_encoders(kernel, as_comparable(x, self.example, names)[0])
+        x, atoms = as_comparable(x, self.atoms, names)
         given = None if x_weights is None else as_weights(x_weights, x, "x_weights", 1 + unbiased)
-        Kxx, Kxy, _ = self.kernel.grams(x, atoms, None, reducer)
+        Kxx, Kxy, _ = kernel.grams(x, atoms, None, reducer)
         own = self.unbiased_term if unbiased else self.biased_term
-        p, nonnegative = given and given.probabilities, self.kernel.is_conditionally_positive and not unbiased
+        p = given and given.probabilities
         value = _from_reference(Kxx, Kxy, own, p, self.weights, unbiased, nonnegative=nonnegative)
         return value if given is None else given.or_nan(value)
+
+    def kernels(self) -> Iterator[tuple[Kernel, Tensor]]:
+        yield self.kernel, self.atoms if self.example is None else self.example
 
     def _check(self) -> None:
         super()._check()
@@ -60,7 +74,8 @@ class MMDLoss(FittedModule[Reference]):
 
     Attributes:
         fitted: After a fit, the reference's ``kernel``, its ``atoms``, and the ``error`` of compressing it: the MMD
-            between the landmarks and the whole reference. The root of a biased loss is off by at most that.
+            between the landmarks and the whole reference. The root of a biased loss is off by at most that. The
+            atoms of a ``Deep`` kernel are its encoder's features.
 
     Shape:
         x is (n, d), y is (m, d), x_weights is (n,) and y_weights is (m,). x_groups is (n,) or (n, C), and y_groups
@@ -79,21 +94,35 @@ class MMDLoss(FittedModule[Reference]):
         self.kernel = default_kernel(scales=_SCALES) if kernel is None else kernel_or_default(kernel)
         self.unbiased, self.distributed = unbiased, distributed
 
-    def fit(self, reference: ArrayLike, landmarks: int | None = None) -> "MMDLoss":
+    def fit(
+        self, reference: ArrayLike, landmarks: int | ArrayLike | None = None, *, progress: bool | None = None
+    ) -> "MMDLoss":
         """Stores a reference for calls without y, and computes its own term once.
 
-        The reference keeps a frozen copy of the kernel, with a median fixed on it, so gradients then reach x only.
+        The reference keeps a frozen copy of the kernel, with a median fixed on it, so gradients then reach x only. A
+        ``Deep`` kernel encodes the reference here, 256 rows at a time in ``eval()`` mode, and a call encodes x alone.
         With ``distributed=True``, fit every rank on the same whole reference.
 
         Args:
             reference: A sample of shape (m, d), with at least 2 rows.
-            landmarks: Compresses the reference to at most this many weighted rows, on which a step's cost then
-                depends instead of on m. Needs a positive definite kernel.
+            landmarks: Compresses the reference to weighted points, on whose number a step's cost then depends
+                instead of on m. Give the most points to choose, or the points themselves, in the form of the
+                reference's rows. Needs a positive definite kernel.
+            progress: Whether to show a progress bar. By default one appears on a terminal after a few seconds.
+
+        Returns:
+            This module.
+
+        Raises:
+            ValueError: If a value is not finite, or the landmarks do not suit the reference or the kernel. An earlier
+                fit then stays in place.
         """
         if landmarks is not None and not self.kernel.is_positive_definite:
             raise ValueError(f"landmarks need a positive definite kernel such as Gaussian(), got {self.kernel}.")
-        with self._fitting():
-            self._store(_summarise(self.kernel, as_sample(reference, "reference", 2), landmarks))
+        with self._fitting(), progress_bar("Reference", progress) as bar:
+            sample = self.kernel.ordered(reference, "reference", 2)
+            check_finite(reference=sample)
+            self._store(_summarise(self.kernel, sample, _as_landmarks(landmarks, sample), bar.update))
         return self
 
     def forward(
@@ -132,31 +161,46 @@ class MMDLoss(FittedModule[Reference]):
         return value
 
 
-def _summarise(kernel: Kernel, sample: Tensor, landmarks: int | None) -> Reference:
-    check_finite(reference=sample)
-    kernel, m = resolved(kernel, sample), len(sample)
-    gram = kernel(sample).widened()  # the error is a small difference of two such sums
+def _as_landmarks(landmarks: int | ArrayLike | None, sample: Tensor) -> int | Tensor | None:
+    """A count, the points, or None to keep every row."""
+    if landmarks is None:
+        return None
+    if isinstance(landmarks, Number | str) or getattr(landmarks, "ndim", None) == 0:
+        count = check_count(landmarks.item() if hasattr(landmarks, "item") else landmarks, "landmarks")  # type: ignore[arg-type]
+        return count if count < len(sample) else None
+    points = as_comparable(sample, landmarks, ("reference", "landmarks"))[1]  # type: ignore[arg-type]
+    check_finite(landmarks=points)
+    return points.to(sample.dtype) if sample.is_floating_point() else points  # float64 centres would slow each step
+
+
+def _summarise(kernel: Kernel, sample: Tensor, landmarks: int | Tensor | None, advance: Advance) -> Reference:
+    m, example, stages = len(sample), None, 1 + has_encoder(kernel) + isinstance(landmarks, int)
+    advance = part_of(advance, 1 / stages)
+    if has_encoder(kernel):
+        kernel, example = frozen(kernel), sample[:1]
+        kernel.columns = columns_of(sample) or kernel.columns
+        plain, sample = encoded_in_batches(kernel, sample, "reference", advance)
+        if isinstance(landmarks, Tensor):
+            landmarks = encoded_in_batches(kernel, landmarks, "landmarks", part_of(advance, 0))[1]
+    else:
+        plain = kernel = frozen(resolved(kernel, sample))
+    gram = plain(sample).widened()  # the error is a small difference of two such sums
     distinct = gram.off_diagonal().sum()
     biased, unbiased = (distinct + gram.diagonal().sum()) / m**2, distinct / (m * (m - 1))
-    if landmarks is None or check_count(landmarks, "landmarks") >= m:
+    advance(1)
+    if landmarks is None:
         atoms, weights, norm, inner = sample, None, biased, biased
+    elif isinstance(landmarks, int):
+        herded = sample[Embedding(plain, sample).herd(landmarks).indices.unique()]
+        atoms, weights, norm, inner = compressed_from(plain, sample, herded, biased, advance)
     else:
-        atoms, weights, norm, inner = _compress(kernel, sample, landmarks)
+        atoms, weights, norm, inner = compressed_on(plain, sample, landmarks)
     return Reference(
         kernel=kernel,
         atoms=atoms,
-        weights=weights,
+        weights=None if weights is None else weights[:, None],
+        example=example,
         biased_term=norm,
         unbiased_term=norm + (unbiased - biased),
         error=(norm - 2 * inner + biased).clamp_min(0).sqrt(),
     )
-
-
-def _compress(kernel: Kernel, sample: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Herded landmarks, their best weights, and their embedding's inner products with itself and the sample's."""
-    atoms = sample[Embedding(kernel, sample).herd(count).indices.unique()]
-    gram, values = kernel(atoms).widened(), kernel(atoms, sample).widened().mean(1)
-    shift = _SHIFT * (gram.diagonal().mean().item() or 1.0)
-    stored = (len(atoms) * gram.solve(values, shift=shift)).to(working_dtype(sample))
-    weights = stored.to(values.dtype) / len(atoms)
-    return atoms, stored[:, None], gram.bilinear(weights), weights @ values
