@@ -129,6 +129,11 @@ MODULES = {
         resume,
     ),
     "streaming_hsic": (lambda: stream.StreamingHSIC(Gaussian(1.0), Laplace(1.0), 16), update, resume),
+    "streaming_cka": (
+        lambda: stream.StreamingCKA(Gaussian(1.0)),
+        lambda m, x, y: update(m, [x, y], [x * y]),
+        lambda m, x, y: update(m, [x, y], [x * y]).compute(),
+    ),
     "drift_detector": (
         lambda: stream.DriftDetector(any_points(), window=4, mean_time=20),
         watch,

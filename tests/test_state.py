@@ -44,6 +44,7 @@ OTHER_KERNEL = {
     "streaming_mmd": lambda: stream.StreamingMMD(Laplace(1.0), 32),
     "streaming_mmd_forgetting": lambda: stream.StreamingMMD(Laplace(1.0), landmarks=any_points()[:6], half_life=20),
     "streaming_hsic": lambda: stream.StreamingHSIC(Laplace(1.0), Laplace(1.0), 16),
+    "streaming_cka": lambda: stream.StreamingCKA(Laplace(1.0)),
     "drift_detector": lambda: stream.DriftDetector(any_points(), Laplace(), window=4, mean_time=20),
 }
 

@@ -29,7 +29,7 @@ from torchkme.embedding import (
     selection_kl,
     spectral_mmd2,
 )
-from torchkme.gram import LazyGram
+from torchkme.gram import LazyGram, NormalizedGram
 from torchkme.significance import (
     Bounds,
     PermutationResult,
@@ -39,7 +39,7 @@ from torchkme.significance import (
     mmd2_bounds,
     two_sample_test,
 )
-from torchkme.statistics import cka, dhsic, hsic, ksd2, mmd, mmd2, mmd_power
+from torchkme.statistics import cka, cka_matrix, dhsic, hsic, ksd2, mmd, mmd2, mmd_power
 
 __all__ = [
     "Bounds",
@@ -51,12 +51,14 @@ __all__ = [
     "KernelPCA",
     "LazyGram",
     "Mercer",
+    "NormalizedGram",
     "PermutationResult",
     "Price",
     "SecondMoment",
     "SelectionKL",
     "characteristic_function",
     "cka",
+    "cka_matrix",
     "conditional_independence_test",
     "dhsic",
     "distribution_pca",

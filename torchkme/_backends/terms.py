@@ -25,7 +25,7 @@ class Factor(NamedTuple):
     - ``distance``: ``sum_k metric_k (x_ik - y_jk) ** 2``, with a positive metric
     - ``cross``: ``sum_k metric_k (x_ik - y_jk) (u_ik - v_jk)``, the derivative of a distance
     - ``dot``: ``x_i . y_j``
-    - ``matrix``: ``x_ij``, for an explicit (n, m) matrix; in forms only
+    - ``matrix``: ``x_ij``, for an explicit (n, m) matrix; in forms only. With y the same, it is symmetric
     - ``formula``: the expression in ``profile`` (see formulas/) of ``x_i``, ``y_j`` and the parameters in ``metric``
     - ``shift``: ``exp(-x_i - y_j)``, for (n, 1) and (m, 1) shifts of the widest dtype; 0 where either is infinite
 
@@ -76,7 +76,7 @@ class Factor(NamedTuple):
         return self.metric is not None or profile.rates != decode(INDICATOR).rates
 
     def is_symmetric(self) -> bool:
-        if self.argument == "matrix" or (self.argument == "formula" and self.profile[0] != SYMMETRIC):
+        if self.argument == "formula" and self.profile[0] != SYMMETRIC:
             return False
         return _same(self.x, self.y) and _same(self.u, self.v) and _same(self.x_offset, self.y_offset)
 

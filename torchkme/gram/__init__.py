@@ -3,6 +3,7 @@
 from torchkme._backends.profiles import IDENTITY, INDICATOR, Profile, decode
 from torchkme._backends.terms import Factor, Term, Terms
 from torchkme.gram._algebra import multiplied, scaled
+from torchkme.gram._alignment import InnerProducts, centred_products
 from torchkme.gram._centring import centring_offsets
 from torchkme.gram._fourier import fourier_sums
 from torchkme.gram._lazy import LazyGram, for_differences
@@ -19,6 +20,7 @@ __all__ = [
     "LOCAL",
     "Factor",
     "Group",
+    "InnerProducts",
     "LazyGram",
     "NormalizedGram",
     "Profile",
@@ -26,6 +28,7 @@ __all__ = [
     "Term",
     "Terms",
     "Total",
+    "centred_products",
     "centring_offsets",
     "decode",
     "for_differences",

@@ -28,6 +28,8 @@ from torchkme.gram._known_gradients import KnownGradients, Recipe
 from torchkme.gram._ops import dense_op, form_op, library, product_op, run_form, softmax_op
 from torchkme.gram._tangents import differentiate
 
+_FEATURES_PER_TRANSPOSE = 64  # a sweep of so many costs more than transposing its matrix
+
 
 def product(spec: str, backend: str, *vectors_and_operands: Tensor) -> Tensor:
     result: Tensor = _Product.on(vectors_and_operands, spec, backend)
@@ -188,6 +190,12 @@ class _Softmax(Function):
         return softmax(spec, backend, *batch_first(info, axes[2:], tensors)), 0
 
 
+def _one_triangle_pays(terms: Sequence[Term], operands: Sequence[Tensor]) -> bool:
+    """Whether to make an upstream matrix symmetric, as the terms are. Such a factor has no derivative rule."""
+    is_wide = operands[terms[0].factors[0].x].shape[-1] >= _FEATURES_PER_TRANSPOSE
+    return is_wide and not (torch.is_grad_enabled() or is_transformed()) and all(term.is_symmetric() for term in terms)
+
+
 class _Dense(Function):
     @staticmethod
     def forward(spec: str, backend: str, *operands: Tensor) -> Tensor:
@@ -202,7 +210,10 @@ class _Dense(Function):
     def backward(ctx: Any, upstream: Tensor | None) -> tuple[Tensor | None, ...]:
         operands, gradients = ctx.saved_tensors, {}
         if upstream is not None:
-            weighted = [term.times(Factor("matrix", IDENTITY, len(operands))) for term in plan_of(ctx.spec).terms]
+            terms, weights = plan_of(ctx.spec).terms, Factor("matrix", IDENTITY, len(operands))
+            if _one_triangle_pays(terms, operands):
+                upstream, weights = (upstream + upstream.mT).mul_(0.5), weights._replace(y=weights.x)
+            weighted = [term.times(weights) for term in terms]
             wanted = list(_by_slot(ctx.needs_input_grad[2:]))
             gradients = _gradients(weighted, ctx.backend, wanted, [*operands, upstream])
         return None, None, *[gradients.get(slot) for slot in range(len(operands))]

@@ -86,6 +86,11 @@ def cka(
     """Centred kernel alignment, ``hsic(x, y) / sqrt(hsic(x, x) hsic(y, y))``. Takes the arguments of :func:`hsic`.
 
     With the usual kernels the biased value lies in [0, 1]. It is 0 if either sample is constant.
+
+    Choose ``unbiased=True`` to compare representations, and whenever the features are not far fewer than the rows:
+    the biased linear CKA of two independent 256 x 4,096 samples is 0.94, and the unbiased one is near 0. The biased
+    value suits a penalty on a few features, as it is never negative, and reproduces ``dcor``. For all pairs of many
+    layers, use :func:`cka_matrix`.
     """
     reducer = reducer_for(distributed, group)
     x, y = reducer.gather(x=x, y=y)
