@@ -7,7 +7,6 @@ centring can wait for the end.
 import math
 from collections.abc import Sequence
 from functools import partial
-from itertools import combinations_with_replacement
 from typing import Any, NamedTuple
 
 import torch
@@ -91,7 +90,7 @@ def _sums(grams: Sequence[LazyGram], split: int | None, distinct: bool) -> tuple
     count = -(-n // edge)
     spans = [slice(n * index // count, n * (index + 1) // count) for index in range(count)]
     between, squares, rows = [levels.new_zeros(())] * 3
-    for i, j in combinations_with_replacement(range(count), 2):
+    for i, j in [(row, column) for row in range(count) for column in range(row, count)]:
         first, second, is_diagonal = spans[i], spans[j], i == j
         tiles = [gram[first, second].terms for gram in grams]
         terms, operands = to_slots([term for tile in tiles for term in tile])
