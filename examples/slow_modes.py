@@ -6,7 +6,6 @@ import matplotlib.pyplot as plt
 import torch
 
 import torchkme as kme
-from torchkme.kernels import Gaussian
 
 TEMPERATURE, DT, SUBSTEPS, LAG = 0.4, 0.05, 10, 4
 
@@ -41,7 +40,7 @@ def main():
 
     torch.manual_seed(0)
     trajectories = simulate(120, 100 if options.quick else 2000)
-    model = kme.nn.Koopman(Gaussian(0.4), ridge=1e-6, lag=LAG).fit(trajectories[:100])
+    model = kme.nn.Koopman(lag=LAG).fit(trajectories[:100])
     timescales, residuals = model.timescales(3, DT), model.residuals(3, trajectories[100:])
     grid = torch.linspace(-2, 2, 401)
     true_timescales, true_functions = generator_modes(grid)
@@ -62,9 +61,11 @@ def main():
     modes.set(title="Eigenfunctions, learnt and true (dashed)", xlabel="x", ylim=(-2, 6))
 
     for steps in (2, 30, 300):
-        spread.plot(grid, model.propagate([-1.0], steps)(grid), label=f"time {steps * LAG * DT:g}")
+        later = model.propagate([-1.0], steps)
+        smoothed = kme.Embedding(kme.kernels.Gaussian(0.3), later.atoms, later.weights)
+        spread.plot(grid, smoothed(grid), label=f"time {steps * LAG * DT:g}")
     spread.legend(frameon=False)
-    spread.set(title="The embedding of a particle released at -1", xlabel="x")
+    spread.set(title="Where a particle released at -1 will be", xlabel="x")
     figure.savefig(options.output, dpi=80)
     print(f"Saved {options.output}")
 

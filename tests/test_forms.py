@@ -92,6 +92,7 @@ CALLS = {
     "KernelBayesRule": lambda x, y: nn.KernelBayesRule().fit(x, x)(y, prior=y).expect(),
     "KernelBayesFilter": lambda x, y: nn.KernelBayesFilter().fit(x, x)(y).expect(),
     "Koopman": lambda x, y: nn.Koopman(ridge=1e-2).fit(x)(y),
+    "Koopman.score": lambda x, y: nn.Koopman().fit(x).score(y, count=2),
     "NystromFeatures": lambda x, y: features.NystromFeatures(None, x)(y).square().sum(1),
     "StreamingMMD": lambda x, y: streamed(stream.StreamingMMD(UNIT, 32), (x, y)),
     "StreamingHSIC": lambda x, y: streamed(stream.StreamingHSIC(UNIT, UNIT, 16), (x, x), (y, y)),

@@ -11,13 +11,14 @@ import torch
 from kooplearn.kernel import KernelRidge
 from torch.testing import assert_close
 
+from benchmarks.studies import slow_modes
 from tests import oracle
 from torchkme import Embedding
 from torchkme.features import _transfer
 from torchkme.kernels import Delta, Energy, Gaussian, Laplace, Linear
 from torchkme.nn.operators import _koopman
 from torchkme.nn.operators._koopman import Koopman
-from torchkme.solvers import ConjugateGradient, Nystrom
+from torchkme.solvers import Cholesky, ConjugateGradient, Nystrom
 
 
 def randn(*shape):
@@ -75,7 +76,8 @@ def test_every_path_is_the_dense_formula(path, rank, monkeypatch, device):
     # Off the data, a factor's remainder of 1e-12 enters by its root.
     assert_close(functions * values, (oracle.gaussian(z, x) @ A + 0j) @ model.eigenfunctions(5, y), atol=1e-6, rtol=0)
     assert_close(model.eigenfunctions(5, x).abs().square().mean(0).cpu(), torch.ones(5).double())
-    assert_close(model.timescales(5, dt=0.1), -0.2 / values.abs().log())
+    assert_close(model.timescales(5, dt=0.1)[1:], -0.2 / values[1:].abs().log())
+    assert model.timescales(5)[0] == math.inf
     assert_close(model(z, 3), forecast @ (y - y.mean(0)) + y.mean(0))
     assert_close(model.evolve(torch.sin, 3)(z).T, forecast @ y.sin())
     measures = Embedding(None, z, randn(2, 5).to(device))
@@ -91,6 +93,71 @@ def test_autoregression_has_powers_and_hermite_functions(settings):
     assert ((values - 0.8 ** torch.arange(4)).abs() < torch.tensor([0.0005, 0.038, 0.077, 0.13])).all()
     assert torch.cosine_similarity(model.eigenfunctions(2, z)[:, 1].real, z, 0).abs() > 0.97
     assert (model(z, 2)[10:40, 0] - 0.64 * z[10:40]).abs().max() < 0.15
+
+
+@pytest.mark.parametrize("name", ["Prinz potential", "Ornstein-Uhlenbeck"])
+def test_the_defaults_find_slow_timescales(name):
+    model = Koopman()
+    ratios = slow_modes.ratios(model, slow_modes.SYSTEMS[name](100_000))
+    assert (ratios - 1).abs().max() < 0.15
+    assert model.timescales(1).item() == math.inf
+
+
+def test_fast_columns_in_large_units_hide_no_slow_mode():
+    states, timescales = slow_modes.among_fast_columns(slow_modes.prinz, 8000)
+    alone = slow_modes.ratios(Koopman(), (states[:, :1], timescales))
+    model = Koopman()
+    assert_close(slow_modes.ratios(model, (states, timescales)), alone, rtol=0.15, atol=0)
+    fast, later = states[:-1, 4], model(states[:-1])[:, 4]
+    assert (later @ fast / (fast @ fast)).item() == pytest.approx(math.exp(-1 / 2), abs=0.05)
+
+
+@pytest.mark.parametrize("solver", [None, Cholesky(), Nystrom(300)], ids=lambda s: type(s).__name__)
+def test_the_defaults_do_not_overfit_noise(solver):
+    states, held_out = randn(2, 400, 6)
+    forecast = Koopman(solver=solver).fit(states)(held_out[:-1])
+    assert (forecast - held_out[1:]).square().mean() < 1.2
+
+
+def test_given_settings_are_kept():
+    states = autoregression(300)
+    assert Koopman(ridge=0.03).fit(states).fitted.ridge == 0.03
+    assert Koopman(Gaussian(0.7)).fit(states).fitted.kernel.bandwidth == 0.7
+    plain = Koopman(Gaussian(), ridge=1e-4).fit(states).fitted
+    assert plain.kernel.bandwidth.item() == pytest.approx(oracle.median(states))
+    assert plain.landmarks is None
+
+
+def test_the_score_is_vamp2_and_ranks_models():
+    states, held_out = autoregression(5000), autoregression(5000)
+    model = Koopman().fit(states)
+    assert model.score(held_out, count=3).item() == pytest.approx(1 + 0.8**2 + 0.64**2, abs=0.08)
+    assert_close(model.score(held_out[:-1], held_out[1:]), model.score([held_out]))
+    assert Koopman(Gaussian(0.05), ridge=1e-2).fit(states).score(held_out) < model.score(held_out) - 0.1
+
+
+def test_gradients_through_the_chosen_settings_are_derivatives():
+    states = spiral(60).requires_grad_()
+    assert torch.autograd.gradcheck(lambda states: Koopman().eigenvalues(2, states).abs(), states, fast_mode=True)
+
+
+@pytest.mark.parametrize("settings", [{}, {"rank": 4}, {"solver": Nystrom(150)}], ids=["ridge", "rank", "landmarks"])
+def test_wide_float32_states_give_the_float64_results(settings, monkeypatch):
+    monkeypatch.setattr(_koopman, "_MOST_CENTRES", 16)
+    states = (spiral(300) @ randn(2, 40) + randn(300, 40)).float()
+    narrow, wide = [Koopman(Gaussian(8.0), ridge=1e-3, **settings).fit(x) for x in (states, states.double())]
+    assert_close(narrow.eigenvalues(3), wide.eigenvalues(3).to(torch.complex64), atol=1e-5, rtol=0)
+    assert_close(narrow(states[:9], 2), wide(states[:9], 2).float(), atol=1e-4, rtol=0)
+    if not settings:
+        x, y = states[:-1], states[1:]
+        step = dense_regression(lambda a, b: oracle.gaussian(a, b, 8.0), x, y, 1e-3) @ oracle.gaussian(y, x, 8.0)
+        assert_close(wide.eigenvalues(3), leading(step, 3))
+
+
+def test_progress_bars(capsys):
+    Koopman(progress=True).fit(autoregression(50)).eigenvalues(2)
+    shown = capsys.readouterr().err
+    assert "Choosing a model" in shown and "Fitting" in shown
 
 
 def test_circle_rotation_has_the_harmonics_that_turn_forward():
@@ -119,7 +186,7 @@ def test_residuals_see_through_noise():
     raw = model.residuals(3, held_out, deterministic=True)
     assert_close(raw[1:], torch.tensor([0.6, 0.768]).double(), atol=0.06, rtol=0)
     assert model.residuals(3, held_out).max() < 0.15
-    noise = Koopman(Gaussian(0.2)).fit(randn(100))
+    noise = Koopman(Gaussian(0.2), ridge=1e-4).fit(randn(100))
     assert noise.residuals(3, randn(2000))[1:].min() > 0.15
 
 
@@ -127,7 +194,7 @@ def test_residuals_see_through_noise():
 def test_agrees_with_kooplearn():
     states = spiral(300)
     theirs = KernelRidge(6, kernel="rbf", gamma=0.125, alpha=1e-4, lag_time=2, random_state=0).fit(states.numpy()).eig()
-    ours = Koopman(Gaussian(2.0), rank=6, lag=2).fit(states).eigenvalues(6)
+    ours = Koopman(Gaussian(2.0), ridge=1e-4, rank=6, lag=2).fit(states).eigenvalues(6)
     assert_close(np.sort_complex(ours.numpy()), np.sort_complex(theirs))
 
 
@@ -136,7 +203,9 @@ def test_rough_kernels_use_the_given_solver(monkeypatch):
     states, solver = spiral(60).float(), ConjugateGradient()
     x, y = states[:-1], states[1:]
     expected = leading(dense_regression(oracle.laplace, x, y, 1e-4) @ oracle.laplace(y, x), 3)
-    assert_close(Koopman(Laplace(1.0), solver=solver).fit(states).eigenvalues(3), expected.to(torch.complex64))
+    assert_close(
+        Koopman(Laplace(1.0), ridge=1e-4, solver=solver).fit(states).eigenvalues(3), expected.to(torch.complex64)
+    )
     assert solver.report.iterations
 
 
@@ -153,6 +222,7 @@ def test_linear_and_label_kernels_give_the_classical_estimates():
     x, matrix = randn(50, 2) + 1, torch.tensor([[0.9, 0.3], [0.0, -0.5]]).double()
     model = Koopman(Linear(), ridge=0).fit(x, x @ matrix.T)
     assert_close(model.eigenvalues(3), torch.tensor([0.9, -0.5, 0]).to(torch.complex128))
+    assert model.timescales(1).item() == pytest.approx(-1 / math.log(0.9))  # it has no constant mode
     assert_close(model(x, 2), x @ (matrix @ matrix).T)
     labels = [2**40 + label for label in (0, 0, 0, 1, 0, 0, 1, 1, 0)]  # stays with chances 3/5 and 1/3
     assert_close(Koopman(Delta(), ridge=0).fit(labels).eigenvalues(2).real, torch.tensor([1, 3 / 5 + 1 / 3 - 1]))
@@ -185,7 +255,7 @@ def test_eigenvalue_gradients_survive_a_low_rank_factor(dtype):
     states, bandwidth = autoregression(200).to(dtype).requires_grad_(), torch.tensor(1.0).double().requires_grad_()
     x, y, gram = states[:-1], states[1:], lambda a, b: oracle.gaussian(a, b, bandwidth)
     dense = leading(dense_regression(gram, x, y, 1e-4) @ gram(y, x), 2)
-    ours = Koopman(Gaussian(bandwidth)).eigenvalues(2, context=states)
+    ours = Koopman(Gaussian(bandwidth), ridge=1e-4).eigenvalues(2, context=states)
     gradients = [torch.autograd.grad(values[1].abs(), (states, bandwidth)) for values in (ours, dense)]
     for actual, expected in zip(*gradients, strict=True):
         assert (actual - expected).norm() < 1e-4 * expected.norm()

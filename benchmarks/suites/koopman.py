@@ -11,6 +11,7 @@ from torch import Tensor
 
 from benchmarks import dense
 from benchmarks.runner import OURS, Case, Contenders
+from benchmarks.studies.slow_modes import prinz
 from torchkme.kernels import Gaussian
 from torchkme.nn import Koopman
 from torchkme.solvers import Nystrom
@@ -51,6 +52,22 @@ def spectrum(n: int, d: int, device: torch.device, peers: tuple[str, ...], **set
     }
 
 
+def untuned(n: int, device: torch.device) -> Contenders:
+    """The slowest timescale of the Prinz potential. Ours chooses its settings, and the peer is handed them."""
+
+    def theirs() -> Tensor:
+        model = NystroemKernelRidge(30, n_centers=100, eigen_solver="dense", reduced_rank=False, **settings)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return -1 / torch.from_numpy(model.fit(array).eig()).abs().topk(2).values[1].log()
+
+    states, model = prinz(n)[0].double().to(device), Koopman().to(device)
+    array, fitted = states.cpu().numpy(), model.fit(states).fitted
+    gamma, alpha = 0.5 / fitted.kernel.bandwidth.item() ** 2, fitted.ridge.item()
+    settings = {"kernel": "rbf", "gamma": gamma, "alpha": alpha, "random_state": 0}
+    return {OURS: lambda: model.fit(states).timescales(2)[1], "kooplearn Nystroem PCR": theirs}
+
+
 def training_step(n: int, device: torch.device) -> Contenders:
     """A forecast's error, and its gradient in the trajectory, through ``context=``."""
 
@@ -77,10 +94,12 @@ def cases(device: torch.device) -> Iterator[Case]:
         (5000, 2, (*exact, "Nystroem PCR"), {"rank": RANK}, 3),
         (5000, 2, ("Nystroem PCR",), {"solver": Nystrom(100)}, 3),
         (5000, 8, exact, {"rank": RANK}, 3),
+        (3000, 1000, ("arpack",), {"rank": RANK}, None),
         (200, 1, exact, {"rank": RANK}, None),
         (200_000, 2, ("Nystroem PCR",), {"solver": Nystrom(100)}, None),
     ]:
         name = f"Koopman n={n} d={d}" + ", rank 6" * ("rank" in settings) + ", 100 landmarks" * ("solver" in settings)
         yield Case(name, partial(spectrum, n, d, device, peers, **settings), target, tolerance=3e-2)
+    yield Case("Koopman n=100000 d=1, no settings", partial(untuned, 100_000, device), tolerance=0.1)
     for n in (128, 4096):
         yield Case(f"Koopman training step n={n} d=4", partial(training_step, n, device))

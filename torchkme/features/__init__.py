@@ -14,7 +14,7 @@ from torchkme.features._function import Function, Regression, as_query, cross_gr
 from torchkme.features._landmark_regression import LandmarkRegression, fit_chunks
 from torchkme.features._low_rank_regression import LowRankRegression, thin_factor
 from torchkme.features._nystrom import NystromFeatures
-from torchkme.features._transfer import FiniteEstimate, GramEstimate, Transitions, on_centres, spanning_rows
+from torchkme.features._transfer import FiniteEstimate, GramEstimate, Transitions, finite_estimate
 from torchkme.features._waves import waves
 from torchkme.solvers import PivotedCholesky
 
@@ -35,14 +35,13 @@ __all__ = [
     "compressed_from",
     "compressed_on",
     "cross_gram",
+    "finite_estimate",
     "fit_chunks",
     "frequency_blocks",
     "frequency_count",
     "is_stationary",
-    "on_centres",
     "pivoted_cholesky",
     "sample_frequencies",
-    "spanning_rows",
     "thin_factor",
     "waves",
 ]

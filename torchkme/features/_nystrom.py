@@ -8,14 +8,10 @@ from torch import Tensor
 
 from torchkme._inputs import ArrayLike, Randomness, check_count, check_finite, check_fits, numpy_generator
 from torchkme._state import Saved, Stateful, check_shapes, off_meta
-from torchkme.features._cholesky import pivoted_cholesky
 from torchkme.gram import LazyGram
 from torchkme.kernels import Kernel
 from torchkme.kernels._arguments import check_fitted_kernel, check_frozen, frozen, kernel_or_default, kernel_to_restore
-from torchkme.solvers import LandmarkBasis, falling_eigh, row_products
-
-# Directions of the landmarks' Gram matrix below this share of its largest eigenvalue are rounding.
-_EIGENVALUE_FLOOR = {torch.float64: 1e-10, torch.float32: 1e-5}
+from torchkme.solvers import principal_axes
 
 
 class NystromFeatures(Stateful):
@@ -56,7 +52,7 @@ class NystromFeatures(Stateful):
         if not self.kernel.is_positive_definite:
             raise ValueError(f"Nystrom features need a positive definite kernel such as Gaussian(), got {kernel}.")
         self.register_buffer("landmarks", landmarks)
-        self.register_buffer("whitening", _whitening(self.kernel(landmarks).widened()))
+        self.register_buffer("whitening", principal_axes(self.kernel(landmarks).widened().to_dense()))
 
     @classmethod
     def from_sample(
@@ -94,12 +90,3 @@ class NystromFeatures(Stateful):
         super()._apply(fn, recurse)
         self._follow_cast(fn)
         return self
-
-
-def _whitening(gram: LazyGram) -> Tensor:
-    """The basis on the independent landmarks, turned to the principal axes of all."""
-    factor, pivots, _ = pivoted_cholesky(gram, gram.shape[0])
-    eigenvalues, axes = falling_eigh(row_products(factor.T))
-    axes = axes[:, eigenvalues > _EIGENVALUE_FLOOR[eigenvalues.dtype] * eigenvalues[:1]]
-    coefficients = LandmarkBasis(factor[pivots]).coefficients(axes)
-    return axes.new_zeros(len(factor), axes.shape[1]).index_copy_(0, pivots, coefficients)

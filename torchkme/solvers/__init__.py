@@ -7,7 +7,7 @@ from torchkme.solvers._conjugate_gradient import ConjugateGradient, iterate
 from torchkme.solvers._eigenpairs import dense_eigenpairs, eigenpairs
 from torchkme.solvers._inverse import Inverse
 from torchkme.solvers._krylov import block_size, falling_eigh, krylov_eigenpairs, random_columns
-from torchkme.solvers._landmarks import LandmarkBasis
+from torchkme.solvers._landmarks import LandmarkBasis, needs_float64, principal_axes
 from torchkme.solvers._nystrom import NormalEquations, Nystrom, pays_to_iterate, solve_directly, solve_iteratively
 from torchkme.solvers._pivoting import PivotedCholesky, pivoted_factor
 from torchkme.solvers._preconditioner import low_rank_preconditioner
@@ -36,8 +36,10 @@ __all__ = [
     "iterate",
     "krylov_eigenpairs",
     "low_rank_preconditioner",
+    "needs_float64",
     "pays_to_iterate",
     "pivoted_factor",
+    "principal_axes",
     "random_columns",
     "row_products",
     "shifted_cholesky",

@@ -66,6 +66,12 @@ class Inverse:
             return torch.compiler.disable(self._apply)(b)
         return self._apply(b)
 
+    @torch.no_grad()
+    def again(self, b: Tensor) -> Tensor:
+        """For the inner loop of an iteration: (n, c) columns, no gradient, and no check of a factor that has passed."""
+        refinement = self._system.refinement
+        return self(b) if refinement is None or refinement.proven is None else refinement.proven(b, 0.0)[0]
+
     def _apply(self, b: ArrayLike) -> Tensor:
         b, n = as_tensor(b, "b"), self.matrix.shape[0]
         if b.ndim not in (1, 2) or b.shape[0] != n or b.is_complex():

@@ -1,11 +1,13 @@
 """The leading eigenpairs of a matrix that is known by its products, by a restarted block Krylov method."""
 
+import math
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from torchkme._inputs import check_fits
+from torchkme._progress import Advance
 from torchkme.solvers._base import ConvergenceError
 
 _MOST_PRODUCTS = 300
@@ -36,6 +38,7 @@ def krylov_eigenpairs(
     tolerance: float,
     noise: float,
     decompose: Callable[[Tensor], tuple[Tensor, Tensor]] = falling_eigh,
+    advance: Advance = lambda share: None,
 ) -> tuple[Tensor, Tensor]:
     """``count`` eigenvalues and unit eigenvectors, each with ``|A v - value v| <= tolerance |value| + noise``.
 
@@ -46,11 +49,12 @@ def krylov_eigenpairs(
         tolerance: Relative to each eigenvalue.
         noise: The rounding error of a product with a unit vector.
         decompose: The eigenpairs of a small dense matrix, the wanted ones first. They may be complex.
+        advance: Takes the shares of the work as they are done, counted in digits of the residuals.
     """
     n, width = start.shape
     most = _BLOCKS_KEPT * width
     check_fits("The eigensolver's basis", (n, 2 * min(n, most)), start.dtype, "Ask for fewer eigenpairs.")
-    basis, images, block = start[:, :0], start[:, :0], start
+    basis, images, block, done = start[:, :0], start[:, :0], start, 0.0
     for _ in range(_MOST_PRODUCTS):
         block = orthonormal(block, basis)
         if not block.shape[1]:
@@ -63,6 +67,9 @@ def krylov_eigenpairs(
         unsettled = ~(errors <= tolerance * values[:width].abs() + noise)
         if not unsettled[:count].any():
             return values[:count], vectors[:, :count]
+        if (share := min(math.log(errors[:count].max()) / math.log(tolerance), 1)) > done:
+            advance(share - done)
+            done = share
         block = _real_span(residuals[:, unsettled])
         if basis.shape[1] + block.shape[1] > most:
             kept = orthonormal(_real_span(mixtures[:, : most // 3]), basis.new_empty(len(mixtures), 0))

@@ -6,6 +6,11 @@ import torch
 from torch import Tensor
 
 from torchkme.solvers._base import ConvergenceError, Matrix
+from torchkme.solvers._cholesky import shifted_cholesky
+
+# Directions of the landmarks' Gram matrix below this share of its largest eigenvalue are rounding.
+_EIGENVALUE_FLOOR = {torch.float64: 1e-10, torch.float32: 1e-5}
+_FLOAT32_EIGENVALUE = 1e-3  # of the largest k(z, z); coordinates then magnify rounding at most 32 times
 
 
 @dataclass(frozen=True)
@@ -42,4 +47,25 @@ class LandmarkBasis:
 
     def features(self, cross: Matrix) -> Tensor:
         """The (n, m) values of the basis at n points, from ``k(points, z)``."""
-        return self.coordinates(cross.to_dense().mT).mT
+        return self.coordinates(cross.to_dense().to(self.lower.dtype).mT).mT
+
+
+def principal_axes(gram: Tensor) -> Tensor:
+    """The (m, rank) coefficients of the orthonormal basis that is ordered by variance on the landmarks.
+
+    This is the form that users see and states hold, as it may be cut short and allows dependent landmarks.
+    """
+    eigenvalues, eigenvectors = torch.linalg.eigh(gram)
+    kept = eigenvalues > _EIGENVALUE_FLOOR[eigenvalues.dtype] * eigenvalues[-1]
+    axes: Tensor = (eigenvectors[:, kept] * eigenvalues[kept].rsqrt()).flip(1)
+    return axes
+
+
+def needs_float64(gram: Tensor) -> bool:
+    """Whether ``k(x, z)`` must be evaluated in float64, as the landmarks' dense ``k(z, z)`` is nearly singular.
+
+    Functions on such landmarks have large coefficients of opposite signs. In many dimensions, where evaluating the
+    kernel is most of the work, that is rare.
+    """
+    gram = gram.detach().clone()
+    return shifted_cholesky(gram, -_FLOAT32_EIGENVALUE * gram.diagonal().max()) is None

@@ -21,7 +21,7 @@ from torchkme._inputs import ArrayLike, as_comparable, as_sample, check_finite, 
 from torchkme.solvers._base import ConvergenceError, Matrix, Method, Report
 from torchkme.solvers._cholesky import row_products
 from torchkme.solvers._conjugate_gradient import iterate
-from torchkme.solvers._landmarks import LandmarkBasis
+from torchkme.solvers._landmarks import LandmarkBasis, needs_float64
 
 Gram = Callable[..., Matrix]  # a kernel with a fixed bandwidth
 
@@ -85,6 +85,7 @@ class NormalEquations:
         check_fits("The landmarks' Gram matrix", (len(landmarks),) * 2, self.wide, "Use fewer landmarks.")
         self.kernel, self.landmarks, self.center, self.solver = kernel, landmarks, center, solver
         gram = kernel(landmarks).widened().to_dense()
+        self.widens = landmarks.dtype == self.wide or needs_float64(gram)
         self.penalty = ridge.to(gram) * gram
         self.origin = gram.detach().mean(1, keepdim=True)  # sums about it lose fewer digits
         self.count, self.sums, self.products = 0, torch.zeros_like(self.origin), torch.zeros_like(gram)
@@ -92,7 +93,8 @@ class NormalEquations:
     def add(self, x: Tensor, progress: bool = False) -> "NormalEquations":
         chunks = x.split(max(_CHUNK_ENTRIES // len(self.landmarks), 1))
         for chunk in tqdm(chunks, desc="Landmarks") if progress else chunks:
-            rows = self.kernel(self.landmarks, chunk).widened().to_dense().sub_(self.origin)
+            cross = self.kernel(self.landmarks, chunk)
+            rows = (cross.widened() if self.widens else cross).to_dense().to(self.wide).sub_(self.origin)
             self.sums = self.sums + rows.sum(1, keepdim=True)
             self.products = self.products + row_products(rows)
         self.count += len(x)

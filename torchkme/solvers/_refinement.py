@@ -21,6 +21,8 @@ class Refinement:
         self.wide = widest_dtype(matrix.device)
         self.precision = matrix.dtype  # only ever rises
         self.most_columns = 0  # likewise, so that a dense factor, once paid for, is kept
+        # A float64 factor that met the goal at once. It is backward stable, so it will for other columns too.
+        self.proven: Attempt | None = None
         self.prepared: tuple[Solver, torch.dtype, Attempt | None] | None = None
 
     def solve(self, right: Tensor, dtype: torch.dtype) -> Tensor:
@@ -48,6 +50,8 @@ class Refinement:
                 for version, left_over in self._with_residuals(candidate, right, dtype):
                     if error > goal and (reached := worst(left_over)) < error:
                         solution, residual, error = version, left_over, reached
+                if previous == 1 and error <= goal and not spent and correction.dtype == torch.float64:
+                    self.proven = attempt
             if error > max(goal, _PROGRESS * previous):
                 if self.precision == self.wide:
                     break
@@ -61,7 +65,7 @@ class Refinement:
         self.most_columns = max(self.most_columns, columns)
         method = self.solver.choose(self.matrix, self.most_columns)
         if self.prepared is None or self.prepared[:2] != (method, self.precision):
-            self.prepared = None  # frees the last factorisation first
+            self.prepared = self.proven = None  # frees the last factorisation first
             matrix = self.matrix if self.precision == self.matrix.dtype else self.matrix.widened()
             self.prepared = method, self.precision, method.prepare(matrix, self.shift)
         return self.prepared[2]

@@ -2,6 +2,7 @@
 
 from torchkme.features.selection._bandwidths import is_default, spreads
 from torchkme.features.selection._choice import Choice, choose
+from torchkme.features.selection._held_out_time import choose_on_held_out_time, vamp2
 from torchkme.features.selection._leave_one_out import best_residuals, choose_on_grid, target_features
 from torchkme.features.selection._observations import Observations, folds, label_numbers, observations
 
@@ -11,10 +12,12 @@ __all__ = [
     "best_residuals",
     "choose",
     "choose_on_grid",
+    "choose_on_held_out_time",
     "folds",
     "is_default",
     "label_numbers",
     "observations",
     "spreads",
     "target_features",
+    "vamp2",
 ]

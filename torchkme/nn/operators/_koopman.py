@@ -1,6 +1,6 @@
 """The Koopman operator of a dynamical system, and its Perron-Frobenius adjoint."""
 
-from typing import Annotated, Any, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias
 
 import torch
 from torch import Tensor
@@ -16,7 +16,8 @@ from torchkme._inputs import (
 )
 from torchkme.embedding import Embedding
 from torchkme.embedding._values import Observable, values_at
-from torchkme.features import FiniteEstimate, GramEstimate, Transitions, as_query, cross_gram, on_centres, spanning_rows
+from torchkme.features import FiniteEstimate, GramEstimate, Transitions, as_query, cross_gram, finite_estimate
+from torchkme.features.selection import choose_on_held_out_time, is_default, vamp2
 from torchkme.gram import spread_rows
 from torchkme.kernels import Kernel
 from torchkme.kernels._arguments import resolved, solvable
@@ -29,6 +30,7 @@ Estimate: TypeAlias = FiniteEstimate | GramEstimate
 _MOST_CENTRES = 1024  # beyond so many, a dense eigenproblem is slower than Gram products
 _FACTOR_ENTRIES = 2**27
 _RESIDUAL_LANDMARKS, _RESIDUAL_RIDGE = 100, 1e-4
+_CONSTANT_ROWS = 1024  # on which the constant mode is recognised
 
 
 class _State(State):
@@ -39,6 +41,7 @@ class _State(State):
     ridge: Annotated[Tensor, ""]
     rank: Annotated[Tensor | None, ""]
     landmarks: Annotated[Tensor | None, "m d"]
+    residual_ridge: Annotated[Tensor | None, ""]  # where the kernel or the ridge was chosen
 
     @property
     def pairs(self) -> Transitions:
@@ -51,12 +54,17 @@ class Koopman(FittedModule[_State]):
     Its eigenfunctions with eigenvalues near 1 are the system's slow modes. It factorises at the first query.
 
     Args:
-        kernel: A positive definite kernel; by default a Gaussian with the median bandwidth.
-        ridge: A number, or a scalar tensor or parameter. Systems read ``K + n ridge I``.
+        kernel: A positive definite kernel. By default a Gaussian whose bandwidths, one for each column, are chosen.
+        ridge: A number, or a scalar tensor or parameter; systems read ``K + n ridge I``. ``"auto"`` chooses it on
+            held-out stretches of time, along with any bandwidth that is a median.
         rank: Gives the reduced-rank estimate. Take two more than the modes that you want.
         lag: The number of rows from a state to its successor.
-        solver: ``Nystrom(landmarks)`` approximates, in time linear in n. Otherwise the estimate is exact, and the
-            solver serves those kernels whose numerical rank on the states is high.
+        solver: ``Nystrom(landmarks)`` approximates, in time linear in n. With any other the estimate is exact. By
+            default it is exact if both kernel and ridge are given, and else on at most 512 chosen landmarks.
+        progress: Shows progress bars; by default after a few seconds.
+
+    Attributes:
+        fitted: After a fit, its ``kernel``, ``ridge`` and ``landmarks``.
 
     Shape:
         A trajectory is (time, d), or (time,) for scalars. Spectra are complex, by falling modulus.
@@ -74,13 +82,15 @@ class Koopman(FittedModule[_State]):
         self,
         kernel: Kernel | None = None,
         *,
-        ridge: Tensor | float = 1e-4,
+        ridge: Tensor | float | Literal["auto"] = "auto",
         rank: int | None = None,
         lag: int = 1,
         solver: Solver | Nystrom | None = None,
+        progress: bool | None = None,
     ) -> None:
         super().__init__()
-        self.kernel, self.ridge = solvable(kernel), check_ridge(ridge)
+        self.kernel, self.progress = solvable(kernel), progress
+        self.ridge = ridge if isinstance(ridge, str) and ridge == "auto" else check_ridge(ridge)
         self.rank, self.lag = None if rank is None else check_count(rank, "rank"), check_count(lag, "lag")
         self.solver = solver if isinstance(solver, Nystrom | None) else exact_solver(solver)
 
@@ -132,10 +142,14 @@ class Koopman(FittedModule[_State]):
         return _eigenpairs(state, estimate, count)[0].to(working_dtype(state.states).to_complex(), copy=True)
 
     def timescales(self, count: int, dt: float = 1.0, context: Any = None) -> Tensor:
-        """The time in which each mode decays by the factor e, where rows are ``dt`` apart; inf if it does not."""
+        """The time in which each mode decays by the factor e, where rows are ``dt`` apart.
+
+        It is inf for the constant mode, and for any other that does not decay.
+        """
         state, estimate = self._estimate(context, spectral=True)
-        rates = -_eigenpairs(state, estimate, count)[0].abs().log() / (int(state.lag) * check_positive(dt, "dt"))
-        lasting = rates <= 0
+        values, coefficients = _eigenpairs(state, estimate, count)
+        rates = -values.abs().log() / (int(state.lag) * check_positive(dt, "dt"))
+        lasting = (rates <= 0) | _is_constant(state, estimate, coefficients)
         return (
             rates.masked_fill(lasting, 1).reciprocal().masked_fill(lasting, torch.inf).to(working_dtype(state.states))
         )
@@ -154,19 +168,26 @@ class Koopman(FittedModule[_State]):
         of the dynamics; for a ``deterministic`` system, ``f(y)`` itself gives a sharper test.
         """
         state, estimate = self._estimate(None)
-        pairs = as_pairs(trajectory, successors, int(state.lag))
-        pairs = pairs._replace(states=as_query(state.kernel, pairs.states, state.states, "trajectory"))
-        check_finite(trajectory=pairs.states)
-        modes = pairs._replace(states=self._modes(count, pairs.states, "trajectory"))
+        pairs, modes = self._held_out(count, trajectory, successors)
         errors = modes.y - _eigenpairs(state, estimate, count)[0] * modes.x
         if not deterministic:
-            errors = _smoothed(state.kernel, pairs, errors)
+            errors = _smoothed(state, pairs, errors)
         sizes = [torch.linalg.vector_norm(part, dim=0) for part in (errors, modes.x)]
         return (sizes[0] / sizes[1]).masked_fill(sizes[1] == 0, torch.inf).to(working_dtype(state.states))
 
+    def score(self, trajectory: Trajectories, successors: ArrayLike | None = None, *, count: int = 4) -> Tensor:
+        """The VAMP-2 score of the leading ``count`` modes on held-out data. Higher is better.
+
+        It is the sum of the squared canonical correlations between the modes now and one lag later. True modes score
+        the sum of their squared eigenvalues, including 1 for the constant. Compare models at the same lag and count.
+        """
+        count = min(check_count(count, "count"), int(self._state().is_start.sum()))
+        modes = self._held_out(count, trajectory, successors)[1]
+        return vamp2(modes.x, modes.y).to(working_dtype(self._state().states))
+
     def extra_repr(self) -> str:
         ridge = self.ridge.item() if isinstance(self.ridge, Tensor) else self.ridge
-        return f"ridge={ridge}, rank={self.rank}, lag={self.lag}, solver={self.solver}"
+        return f"ridge={ridge!r}, rank={self.rank}, lag={self.lag}, solver={self.solver}"
 
     def _parse(self, *data: Any) -> dict[str, Tensor]:
         trajectory, successors = data[0], (*data, None)[1]
@@ -179,30 +200,53 @@ class Koopman(FittedModule[_State]):
         return {"trajectory": pairs.states, "is_start": pairs.is_start}
 
     def _solve(self, trajectory: Tensor, is_start: Tensor) -> _State:
+        kernel, ridge = self.kernel, None if isinstance(self.ridge, str) else as_scalar(self.ridge)
+        landmarks = self.solver.landmarks_for(trajectory) if isinstance(self.solver, Nystrom) else None
+        residual_ridge = None
+        if ridge is None or is_default(kernel):
+            pairs, held = Transitions(trajectory, is_start, self.lag), None if ridge is None else float(ridge.detach())
+            centres = trajectory if isinstance(self.solver, Solver) else landmarks
+            kernel, chosen, centres = choose_on_held_out_time(kernel, pairs, held, self.rank, centres, self.progress)
+            ridge = as_scalar(chosen) if ridge is None else ridge
+            landmarks = centres if self.solver is None else landmarks
+            residual_ridge = as_scalar(min(chosen, _RESIDUAL_RIDGE))  # a wide kernel sees its modes at a small ridge
         return _State(
-            kernel=resolved(self.kernel, trajectory),
+            kernel=resolved(kernel, trajectory),
             states=trajectory,
             is_start=is_start,
             lag=torch.tensor(self.lag),
-            ridge=as_scalar(self.ridge),
+            ridge=ridge,
             rank=None if self.rank is None else torch.tensor(self.rank),
-            landmarks=self.solver.landmarks_for(trajectory) if isinstance(self.solver, Nystrom) else None,
+            landmarks=landmarks,
+            residual_ridge=residual_ridge,
         )
 
     def _estimate(self, context: Any, spectral: bool = False) -> tuple[_State, Estimate]:
         state = self._state(context if isinstance(context, tuple | None) else (context,))
         solver = None if isinstance(self.solver, Nystrom) else self.solver
         if context is None:
-            return state, state.cached("estimate", lambda: _stored_estimate(state, solver))
+            return state, state.cached("estimate", lambda: _stored_estimate(state, solver, self.progress))
         if not spectral and state.rank is None and state.landmarks is None:
-            return state, GramEstimate(state.kernel, state.pairs, state.ridge, solver, wide=False)
-        estimate = _finite_estimate(state, DENSE_ROWS**2 // len(state.states))
+            return state, GramEstimate(
+                state.kernel, state.pairs, state.ridge, solver, wide=False, progress=self.progress
+            )
+        estimate = _finite_estimate(state, DENSE_ROWS**2 // len(state.states), self.progress)
         if estimate is None:
             raise ValueError(
                 f"A differentiable spectrum of {len(state.states)} states is too large under {state.kernel}. "
                 f"Use solver=Nystrom(landmarks), or a context of at most {DENSE_ROWS} states."
             )
         return state, estimate
+
+    def _held_out(
+        self, count: int, trajectory: Trajectories, successors: ArrayLike | None
+    ) -> tuple[Transitions, Transitions]:
+        """The transitions of the states, and of the modes' values."""
+        state = self._state()
+        pairs = as_pairs(trajectory, successors, int(state.lag))
+        pairs = pairs._replace(states=as_query(state.kernel, pairs.states, state.states, "trajectory"))
+        check_finite(trajectory=pairs.states)
+        return pairs, pairs._replace(states=self._modes(count, pairs.states, "trajectory"))
 
     def _modes(self, count: int, points: Tensor, name: str) -> Tensor:
         state, estimate = self._estimate(None)
@@ -221,21 +265,33 @@ class Koopman(FittedModule[_State]):
         return at(points, state.cached(f"modes {count}", normalised))
 
 
-def _finite_estimate(state: _State, most: int) -> FiniteEstimate | None:
+def _finite_estimate(state: _State, most: int, progress: bool | None) -> FiniteEstimate | None:
     """On the landmarks, or exactly on at most ``most`` of the states."""
-    pool, most = (state.states, max(most, 1)) if state.landmarks is None else (state.landmarks, len(state.landmarks))
-    centres = spanning_rows(state.kernel, pool, state.ridge, most)
-    rank = None if state.rank is None else int(state.rank)
-    return None if centres is None else on_centres(state.kernel, state.pairs, centres, state.ridge, rank)
+    rank, centres = (
+        None if state.rank is None else int(state.rank),
+        most if state.landmarks is None else state.landmarks,
+    )
+    return finite_estimate(state.kernel, state.pairs, state.ridge, rank, centres, progress)
 
 
-def _stored_estimate(state: _State, solver: Solver | None) -> Estimate:
-    if finite := _finite_estimate(state, min(_MOST_CENTRES, _FACTOR_ENTRIES // len(state.states))):
+def _stored_estimate(state: _State, solver: Solver | None, progress: bool | None) -> Estimate:
+    if finite := _finite_estimate(state, min(_MOST_CENTRES, _FACTOR_ENTRIES // len(state.states)), progress):
         return finite
     if solver is None and state.is_start.sum() <= DENSE_ROWS:  # many solves repay a factorisation
         solver = Cholesky()
-    estimate = GramEstimate(state.kernel, state.pairs, state.ridge, solver, wide=True)
+    estimate = GramEstimate(state.kernel, state.pairs, state.ridge, solver, wide=True, progress=progress)
     return estimate if state.rank is None else estimate.reduced(int(state.rank))
+
+
+@torch.no_grad()
+def _is_constant(state: _State, estimate: Estimate, coefficients: Tensor) -> Tensor:
+    """Marks the mode that stands for the constant, if there is one. The ridge pulls its eigenvalue below 1."""
+    n = len(state.states)
+    points = state.states[spread_rows(min(n, _CONSTANT_ROWS), n, state.states.device)]
+    values = _complex_columns(state.kernel(points, estimate.centres) @ _real_columns(coefficients))
+    shares = (values.mean(0).abs().square() / values.abs().square().mean(0)).nan_to_num(0)
+    # A linear kernel has no constant among its functions, although an offset coordinate may come close to one.
+    return (shares == shares.max()) & (shares > (0.5 if state.kernel.is_bounded else 1 - 1e-4))
 
 
 def _eigenpairs(state: _State, estimate: Estimate, count: int) -> tuple[Tensor, Tensor]:
@@ -243,12 +299,12 @@ def _eigenpairs(state: _State, estimate: Estimate, count: int) -> tuple[Tensor, 
     return state.cached(f"eigenpairs {count}", lambda: estimate.eigenpairs(count))
 
 
-def _smoothed(kernel: Kernel, pairs: Transitions, values: Tensor) -> Tensor:
+def _smoothed(state: _State, pairs: Transitions, values: Tensor) -> Tensor:
     """The ridge fit on x of complex values, one row for each pair."""
-    x, ridge = pairs.x, as_scalar(_RESIDUAL_RIDGE)
+    x, ridge = pairs.x, as_scalar(_RESIDUAL_RIDGE) if state.residual_ridge is None else state.residual_ridge
     landmarks = x[spread_rows(min(_RESIDUAL_LANDMARKS, len(x)), len(x), x.device)]
-    centres = spanning_rows(kernel, landmarks, ridge, len(landmarks))
-    estimate = on_centres(kernel, pairs, landmarks if centres is None else centres, ridge, None)
+    estimate = finite_estimate(state.kernel, pairs, ridge, None, landmarks)
+    assert estimate is not None  # landmarks span themselves
     return _complex_columns(estimate.gram @ estimate.pull_back(_real_columns(values), 1))
 
 
