@@ -54,6 +54,14 @@ Array Arrays::read(py::handle given, bool is_double) {
   return described(inputs_.emplace_back(is_double ? contiguous<double>(given) : contiguous<float>(given)), batch_);
 }
 
+Array Arrays::read_indices(py::handle given, std::int64_t length) {
+  const py::array& array = inputs_.emplace_back(contiguous<std::int64_t>(given));
+  const auto* first = static_cast<const std::uint64_t*>(array.data());
+  if (std::any_of(first, first + array.size(), [=](std::uint64_t index) { return index >= std::uint64_t(length); }))
+    throw std::invalid_argument("An index is out of range.");
+  return described(array, batch_);
+}
+
 Array Arrays::make(std::vector<py::ssize_t> shape, const py::dtype& dtype) {
   if (batch_ != kUnbatched) shape.insert(shape.begin(), batch_);
   const py::array result(dtype, std::move(shape));

@@ -19,6 +19,8 @@ constexpr std::int64_t kUnbatched = -1;
 // resizing that tensor ever after.
 py::array view_of(const py::capsule& tensor);
 
+inline py::dtype real(bool is_double) { return is_double ? py::dtype::of<double>() : py::dtype::of<float>(); }
+
 // The arrays of one call. With a batch, each has a leading axis of that length, or of length 1 if it is shared.
 class Arrays {
  public:
@@ -26,6 +28,8 @@ class Arrays {
 
   // Scalars and vectors count as one row.
   Array read(py::handle given, bool is_double);
+  // Int64 positions in a row of that length.
+  Array read_indices(py::handle given, std::int64_t length);
   // A new result. Its `shape` leaves the batch axis out.
   Array make(std::vector<py::ssize_t> shape, const py::dtype& dtype);
   std::vector<py::ssize_t> shape_of(std::size_t input) const;

@@ -11,6 +11,7 @@
 #include "arrays.h"
 #include "median.h"
 #include "problem.h"
+#include "runner.h"
 #include "shapes.h"
 
 namespace kme {
@@ -18,31 +19,13 @@ namespace {
 
 using Numbers = std::vector<double>;
 
-Target find_target([[maybe_unused]] const std::string& instruction_set) {
-#if defined(__x86_64__)
-  if (instruction_set == "AVX512") return avx512_target();
-  if (instruction_set == "AVX2") return avx2_target();
-#endif
-  return baseline_target();
-}
-
-void check_signals() {
-  const py::gil_scoped_acquire gil;
-  if (PyErr_CheckSignals() != 0) throw py::error_already_set();
-}
-
-py::dtype real(bool is_double) { return is_double ? py::dtype::of<double>() : py::dtype::of<float>(); }
-
 bool contains(const std::vector<int>& slots, int slot) {
   return std::find(slots.begin(), slots.end(), slot) != slots.end();
 }
 
-class Core {
+class Core : public Runner {
  public:
-  Core(const std::string& instruction_set, std::uintptr_t parallel_for, py::function thread_count)
-      : target_(find_target(instruction_set)),
-        parallel_for_(reinterpret_cast<ParallelFor>(parallel_for)),
-        thread_count_(std::move(thread_count)) {}
+  using Runner::Runner;
 
   py::list form(const Program& program, bool is_double, std::int64_t batch, const py::list& operands) const {
     Arrays arrays(batch);
@@ -131,17 +114,6 @@ class Core {
   void run(const Call& call, bool is_double) const {
     without_gil([&](const Threads& threads) { target_.reduce[is_double](call, threads); });
   }
-
-  template <class Work>
-  void without_gil(const Work& work) const {
-    const Threads threads{parallel_for_, thread_count_().cast<int>(), check_signals};
-    const py::gil_scoped_release released;
-    work(threads);
-  }
-
-  Target target_;
-  ParallelFor parallel_for_;
-  py::function thread_count_;
 };
 
 }  // namespace
@@ -175,6 +147,7 @@ PYBIND11_MODULE(_simd, module) {
 
   module.attr("UNBATCHED") = kUnbatched;
   module.def("view_of", view_of);
+  bind_routes(module);
   py::class_<Core>(module, "Core")
       .def(py::init<std::string, std::uintptr_t, py::function>())
       .def("form", &Core::form)

@@ -98,10 +98,16 @@ struct FourierCall {
   Array totals, points, origin, frequencies, weights;
 };
 
+struct GridCall;
+struct BoundsCall;
+
 // The entry points of one instruction set, indexed by "is float64".
 struct Target {
   void (*reduce[2])(const Call&, const Threads&);
   void (*fourier_sums[2])(const FourierCall&, const Threads&);
+  void (*spread)(const GridCall&, const Threads&);
+  void (*gather)(const GridCall&, const Threads&);
+  void (*bounds)(const BoundsCall&);
 };
 
 Target baseline_target();

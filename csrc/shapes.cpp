@@ -7,10 +7,6 @@
 namespace kme {
 namespace {
 
-void require(bool holds, const char* message) {
-  if (!holds) throw std::invalid_argument(message);
-}
-
 Shape checked_term(const Term& term, const std::vector<Array>& operands) {
   const auto at = [&](int slot) -> const Array& {
     require(0 <= slot && slot < static_cast<int>(operands.size()), "A term lacks one of its operands.");
@@ -48,6 +44,10 @@ Shape checked_term(const Term& term, const std::vector<Array>& operands) {
 }
 
 }  // namespace
+
+void require(bool holds, const char* message) {
+  if (!holds) throw std::invalid_argument(message);
+}
 
 void require_shape(const Array& array, std::int64_t rows, std::int64_t width, const char* role) {
   if (array.rows == rows && array.width == width) return;

@@ -16,6 +16,7 @@ struct Shape {
 // outside a form all terms must have.
 Shape checked_shape(const Program& program, const std::vector<Array>& operands, Reduction reduction);
 
+void require(bool holds, const char* message);
 void require_shape(const Array& array, std::int64_t rows, std::int64_t width, const char* role);
 
 }  // namespace kme

@@ -19,8 +19,10 @@
 #endif
 
 #include "blocks.h"
+#include "grid.h"
 #include "problem.h"
 #include "schedule.h"
+#include "tasks.h"
 
 #define KME_PRAGMA_TEXT(text) _Pragma(#text)
 #define KME_PRAGMA(text) KME_PRAGMA_TEXT(text)
@@ -47,6 +49,8 @@ namespace {
 #include "softmax-inl.h"
 #include "sweep-inl.h"
 #include "fourier-inl.h"
+#include "splines-inl.h"
+#include "grid-inl.h"
 // clang-format on
 }  // namespace
 }  // namespace kme
@@ -57,4 +61,6 @@ namespace {
 #pragma GCC pop_options
 #endif
 
-kme::Target kme::KME_TARGET() { return {{reduce<float>, reduce<double>}, {fourier_sums<float>, fourier_sums<double>}}; }
+kme::Target kme::KME_TARGET() {
+  return {{reduce<float>, reduce<double>}, {fourier_sums<float>, fourier_sums<double>}, spread, gather, bounds};
+}

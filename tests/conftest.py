@@ -18,7 +18,7 @@ if find_spec("torchkme._backends._simd"):
     from torchkme._backends import cpu
 
     OLDER_INSTRUCTION_SETS = cpu.INSTRUCTION_SETS[: cpu.INSTRUCTION_SETS.index(cpu.load(CPU).instruction_set)]
-    BACKENDS += ["cpu", *[f"cpu-{name}" for name in OLDER_INSTRUCTION_SETS]]
+    BACKENDS += ["cpu", "cpu-routes", *[f"cpu-{name}" for name in OLDER_INSTRUCTION_SETS]]
 if find_spec("triton"):
     BACKENDS += ["triton"]
 
@@ -46,14 +46,36 @@ def deterministic():
     torch.use_deterministic_algorithms(False)
 
 
+@pytest.fixture
+def routes(monkeypatch):
+    """Makes the CPU's sweep seem so slow that any route is taken. Collects the names of those that ran."""
+    from torchkme._backends.routes import costs, reductions
+
+    taken, choose = [], reductions.cheapest_routes
+
+    def recorded(*arguments):
+        chosen = choose(*arguments)
+        taken.extend([type(route).__name__ for route in chosen] if chosen else ["sweep"])
+        return chosen
+
+    monkeypatch.setattr(costs, "FEWEST_PAIRS", 1)
+    monkeypatch.setattr(costs, "sweep", lambda *_: 1e8)
+    monkeypatch.setattr(reductions, "cheapest_routes", recorded)
+    return taken
+
+
+def use_instruction_set(name, request, monkeypatch):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: name)
+    _backends.get_backend.cache_clear()
+    request.addfinalizer(_backends.get_backend.cache_clear)
+
+
 @pytest.fixture(params=BACKENDS)
 def backend(request, monkeypatch):
     """Runs the test on each backend and instruction set. Except for `cpu`, new tensors are on CUDA if there is one."""
-    name, _, instruction_set = request.param.partition("-")
-    if instruction_set:
-        monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: instruction_set)
-        _backends.get_backend.cache_clear()
-        request.addfinalizer(_backends.get_backend.cache_clear)
+    name, _, variant = request.param.partition("-")
+    if variant:
+        request.getfixturevalue("routes") if variant == "routes" else use_instruction_set(variant, request, monkeypatch)
     if name == "triton":
         from tests.triton import setups
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
 from torchkme._backends import profiles
+from torchkme._backends.routes import Router, gate
 from torchkme._backends.terms import Factor, Plan, Term
 from torchkme._backends.tiled import TiledBackend
 from torchkme._numerics import is_moderate
@@ -34,6 +35,7 @@ class CpuBackend(TiledBackend):
         # Torch's own pool obeys torch.set_num_threads and avoids a second OpenMP runtime.
         parallel_for = ctypes.cast(ctypes.CDLL(torch._C.__file__).torch_parallel_for, ctypes.c_void_p).value
         self.core = _simd.Core(instruction_set, parallel_for, torch.get_num_threads)
+        self.router = Router(_simd.Routes(instruction_set, parallel_for, torch.get_num_threads), self._sweep)
 
     def describe(self) -> str:
         return f"available, {self.instruction_set} instructions"
@@ -45,28 +47,36 @@ class CpuBackend(TiledBackend):
         return array
 
     def on_arrays(self, reduction: str, plan: Plan, dtype: torch.dtype, wanted: tuple[int, ...]) -> Callable[..., Any]:
-        """That reduction as a function of a list of arrays without a batch axis, with no Python in between."""
-        return partial(getattr(self.core, reduction), _compile(plan, wanted), dtype is torch.float64, _simd.UNBATCHED)
+        """That reduction as a function of a list of arrays without a batch axis, with little Python in between."""
+        is_double, is_open = dtype is torch.float64, gate(plan)
+        sweep = partial(getattr(self.core, reduction), _compile(plan, wanted), is_double, _simd.UNBATCHED)
+        if is_open is None:
+            return sweep
+        route = partial(self.router, reduction, plan, wanted, is_double, None)
+        return lambda arrays: route(arrays) if is_open(arrays, 1) else sweep(arrays)
 
     def product(self, plan: Plan, operands: Sequence[Tensor], vectors: Tensor, dtype: torch.dtype) -> Tensor:
         if plan.has_formula:
             return super().product(plan, operands, vectors, dtype)
-        return torch.from_numpy(self._call(self.core.product, _compile(plan), plan, [*operands, vectors], dtype))
+        return torch.from_numpy(self._reduce("product", plan, [*operands, vectors], dtype))
+
+    def row_sums(self, plan: Plan, operands: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+        if plan.has_formula:
+            return super().row_sums(plan, operands, dtype)
+        return torch.from_numpy(self._reduce("row_sums", plan, operands, dtype))
 
     def softmax(self, plan: Plan, operands: Sequence[Tensor], vectors: Tensor, dtype: torch.dtype) -> list[Tensor]:
-        program = _compile(plan, use_symmetry=False)
-        return list(map(torch.from_numpy, self._call(self.core.softmax, program, plan, [*operands, vectors], dtype)))
+        return list(map(torch.from_numpy, self._reduce("softmax", plan, [*operands, vectors], dtype)))
 
     def form(self, plan: Plan, operands: Sequence[Tensor], wanted: Sequence[int], dtype: torch.dtype) -> list[Tensor]:
-        program = _compile(plan, tuple(wanted))
-        if program is None:
+        if _compile(plan, tuple(wanted)) is None:
             return super().form(plan, operands, wanted, dtype)
-        return list(map(torch.from_numpy, self._call(self.core.form, program, plan, operands, dtype)))
+        return list(map(torch.from_numpy, self._reduce("form", plan, operands, dtype, tuple(wanted))))
 
     def dense(self, plan: Plan, operands: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
         if plan.has_formula:
             return super().dense(plan, operands, dtype)
-        return torch.from_numpy(self._call(self.core.dense, _compile(plan, transpose=True), plan, operands, dtype))
+        return torch.from_numpy(self._reduce("dense", plan, operands, dtype))
 
     def median_pair(self, points: Tensor, present: Tensor | None) -> Tensor:
         n, width = points.shape[-2:]
@@ -100,12 +110,21 @@ class CpuBackend(TiledBackend):
         arrays = [None if given is None else self.array_of(given) for given in (points, origin, frequencies, weights)]
         return torch.from_numpy(self.core.fourier_sums(*arrays, points.dtype is torch.float64))
 
-    def _call(self, reduction: Any, program: Any, plan: Plan, operands: Sequence[Tensor], dtype: torch.dtype) -> Any:
-        batch = plan.batch_shape(operands)
-        if batch:  # what the whole batch shares stays one copy
+    def _reduce(
+        self, reduction: str, plan: Plan, operands: Sequence[Tensor], dtype: torch.dtype, wanted: tuple[int, ...] = ()
+    ) -> Any:
+        (batch,) = plan.batch_shape(operands) or (None,)
+        if batch is not None:  # what the whole batch shares stays one copy
             operands = [operand[:1] if operand.stride(0) == 0 else operand for operand in operands]
-        arrays = list(map(self.array_of, operands))
-        return reduction(program, dtype is torch.float64, batch[0] if batch else _simd.UNBATCHED, arrays)
+        arrays, is_open = list(map(self.array_of, operands)), reduction not in ("dense", "softmax") and gate(plan)
+        run = self.router if is_open and is_open(arrays, 1 if batch is None else batch) else self._sweep
+        return run(reduction, plan, wanted, dtype is torch.float64, batch, arrays)
+
+    def _sweep(
+        self, reduction: str, plan: Plan, wanted: tuple[int, ...], is_double: bool, batch: int | None, arrays: list[Any]
+    ) -> Any:
+        program = _compile(plan, wanted, reduction == "dense", reduction != "softmax")
+        return getattr(self.core, reduction)(program, is_double, _simd.UNBATCHED if batch is None else batch, arrays)
 
 
 def load(device: torch.device) -> CpuBackend:

@@ -1,0 +1,217 @@
+"""Smooth profiles in few dimensions: ``K = W G W'``, where W interpolates from a uniform grid and G is K on its nodes.
+
+A field is therefore the weights spread onto the grid, convolved there, and gathered at the points. Its gradient is
+gathered from the same field. Points far from the rest would blow up the grid, so they are swept pair by pair.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from functools import reduce
+from itertools import accumulate
+
+import numpy as np
+import torch
+
+from torchkme._backends import profiles
+from torchkme._backends.routes import costs
+from torchkme._backends.routes.base import MOST_NUMBERS, Job, Route, value_at_zero
+from torchkme._backends.routes.convolution import Convolution, is_smooth, length_of, widest_spacing
+from torchkme._backends.routes.layout import Tails, close_pairs
+from torchkme._backends.routes.operands import Array, Operands, joined
+from torchkme._backends.routes.pairwise import Sums, pairwise
+from torchkme._backends.routes.pieces import Cloud
+
+MOST_AXES = 4
+# A sum of positive entries below this share of its bound is too faint for a grid, which could make it negative.
+_FAINT = 1e-9
+
+
+class Grid(Route):
+    def __init__(self, operands: Operands, job: Job, budget: float) -> None:
+        super().__init__(operands, job, budget)
+        self.sites = list(dict.fromkeys([site.points for site in job.sites]))
+        self.order, widths = 16 if operands.is_double else 8, [operands.width(slot) for slot in self.sites[0]]
+        self.profiles = [profiles.decode(radial.profile) for radial in job.radials]
+        if not 0 < sum(widths) <= MOST_AXES or not all(map(is_smooth, self.profiles)):
+            return
+        if any(list(map(operands.width, site)) != widths for site in self.sites):
+            return
+        ends = [0, *accumulate(widths)]
+        self.axes = [slice(*ends[index : index + 2]) for index in range(len(widths))]
+        self.point_cost = costs.grid_points(operands, job, ends[-1], self.order)
+        if self.point_cost < budget:
+            self.cost = self._lay_out(widths, budget)
+
+    # Choosing the grid.
+
+    def _lay_out(self, widths: Sequence[int], budget: float) -> float:
+        operands, radials = self.operands, self.job.radials
+        self.roots = joined([np.sqrt(operands.metric(r)) * np.ones(w) for r, w in zip(radials, widths, strict=True)], 1)
+        if not 0 < self.roots.min() <= self.roots.max() < math.inf:
+            return math.inf
+        self.widest = np.repeat([widest_spacing(radial.profile, self.order) for radial in radials], widths)
+        self.class_count = operands.class_count(self.job.sources[0])
+        self.far: dict[tuple[int, ...], Array] = {}
+        low, high = self._bounds([operands.points(site) for site in self.sites])
+        cost = self._cover(low, high)
+        if operands.batch == 1 and cost > costs.tails(sum(operands.rows(site[0]) for site in self.sites)):
+            cost = self._trim(low[0], high[0])
+        cost += self.point_cost
+        return cost if cost < budget and self._resolves() else math.inf
+
+    def _bounds(self, sites: Sequence[Array]) -> tuple[Array, Array]:
+        bounds = [self.operands.core.bounds(len(points), points) for points in sites if points.size]
+        return reduce(np.minimum, [own[:, 0] for own in bounds]), reduce(np.maximum, [own[:, 1] for own in bounds])
+
+    def _cover(self, low: Array, high: Array) -> float:
+        """Lays the grid over these (batch, d) bounds, and returns the cost of its nodes."""
+        self.spacings = self._spacings(((high - low) * self.roots).max(0) / self.widest)
+        self.scale = self.roots / self.spacings
+        # Nodes at whole multiples give a variable the same errors on every grid, so that they cancel in HSIC.
+        self.origin = low - low * self.scale % 1 / self.scale
+        extents = ((high - self.origin) * self.scale).max(0).tolist()
+        if not all(0 <= extent < MOST_NUMBERS for extent in extents):
+            return math.inf
+        self.nodes = tuple([int(extent) + 1 + self.order for extent in extents])
+        self.convolutions = [
+            Convolution(radial.profile, self.order, tuple(self.spacings[axes].tolist()), self.nodes[axes])
+            for radial, axes in zip(self.job.radials[::-1], self.axes[::-1], strict=True)
+        ]
+        size = self.operands.batch * self.class_count * math.prod(self.nodes)
+        self.numbers_per_column = math.ceil(size * max(convolution.growth for convolution in self.convolutions))
+        columns = list(map(self.operands.columns, self.job.sources))
+        if max(size * sum(columns), self.numbers_per_column * max(columns)) > MOST_NUMBERS:
+            return math.inf
+        per_node = sum(convolution.cost_per_node for convolution in self.convolutions)
+        return costs.grid_nodes(size * sum(columns) * self.job.columns, per_node)
+
+    def _spacings(self, extents: Array) -> Array:
+        """For the extent of each axis, in its widest spacing."""
+        self.is_close = extents < 2  # then the slopes are small, and need a finer grid
+        spacings = np.where(self.is_close, self.widest / 4, self.widest)
+        for radial, axes in zip(self.job.radials, self.axes, strict=True):
+            if radial.metric in self.job.metrics:  # that gradient multiplies the slopes' errors by the positions
+                spacings[axes] /= 2 ** (np.ceil(np.log2(np.maximum(extents[axes] / 8, 1))) / (self.order - 1))
+        return spacings
+
+    def _trim(self, low: Array, high: Array) -> float:
+        """Covers the box that costs least, counting the sweeps of the points outside it."""
+        operands, sites = self.operands, {site: self.operands.points(site)[0] for site in self.sites}
+        sample = np.sort(joined([operands.sample(site) for site in self.sites], 1)[0], 0)
+        middle, scale = sample[len(sample) // 2], self.roots[0] / self.widest
+        tails, least, best = Tails(sites, middle, scale), math.inf, None
+        for level, radius, outside in tails.boxes():
+            swept = costs.grid_outliers(operands, self.job, outside)
+            if swept < least:
+                box = np.fmax(low, middle - radius / scale)[None], np.fmin(high, middle + radius / scale)[None]
+                if (cost := swept + self._cover(*box)) < least:
+                    least, best, best_swept = cost, level, swept
+        if best is None:
+            return math.inf
+        self.far = {site: far for site, far in tails.outside(best).items() if far.any()}
+        near = [points[~self.far[site]] if site in self.far else points for site, points in sites.items()]
+        return best_swept + self._cover(*self._bounds([points[None] for points in near]))
+
+    def _resolves(self) -> bool:
+        """Whether the results will be large enough beside the grid's errors, which do not shrink with them.
+
+        Values need some pair within a length or so. Slopes need such pairs that do not coincide.
+        """
+        job, lengths = self.job, np.repeat(list(map(length_of, self.profiles)), [a.stop - a.start for a in self.axes])
+        if all(piece.left.points != piece.right.points for piece in job.pieces):
+            left, right = [
+                sorted(set(side)) for side in zip(*[(p.left.points, p.right.points) for p in job.pieces], strict=True)
+            ]
+            if not any(
+                close_pairs(list(map(rows, left)), list(map(rows, right)), self.roots / (1.5 * lengths))
+                for rows in (self.operands.sample, self.operands.points)
+            ):
+                return False
+        near, same = (
+            self.roots / (3 * lengths),
+            self.roots / np.where(self.is_close, 3e-4, 0.03) / lengths,
+        )
+        for index, axes in enumerate(self.axes):
+            if any(slopes[index] for slopes in job.targets.values()):
+                for rows in (self.operands.sample, self.operands.points):
+                    points = [rows(site)[..., axes] for site in self.sites]
+                    close, coincident = [close_pairs(points, points, scale[:, axes]) for scale in (near, same)]
+                    if close > 1.05 * coincident:
+                        break
+                else:
+                    return False
+        return True
+
+    # Using it.
+
+    def load(self, sources: Sequence[Cloud]) -> None:
+        self.grids, self.fields = {}, {}
+        self.swept: dict[tuple[Cloud, Cloud, bool], Sums] = {}
+        for source in sources:
+            self.grids[source] = grids = self.operands.core.spread(*self._placed(source, True))
+            fields = torch.from_numpy(grids.reshape(-1, math.prod(self.nodes)))
+            for convolution in self.convolutions:
+                fields = convolution(fields)
+            self.fields[source] = fields.numpy().reshape(grids.shape)
+
+    def total(self, left: Cloud, right: Cloud) -> Array:
+        total: Array = np.einsum("bck,bck->bc", self.grids[left], self.fields[right])
+        if self.far:
+            values, weights = self._swept(left, right, False).values, self.operands.weights(left.weights)
+            total += (values if weights is None else values * weights[0]).sum(0, np.float64)
+        return total
+
+    def read(
+        self, target: Cloud, shares: Mapping[Cloud, Array], values: bool, slopes: bool
+    ) -> tuple[Array | None, Array | None]:
+        field = reduce(np.ndarray.__iadd__, (self.fields[s] * share[:, None, None] for s, share in shares.items()))
+        results = self.operands.core.gather(*self._placed(target, slopes), field, values, slopes)
+        for source, share in shares.items() if self.far else ():
+            for result, swept in zip(results, self._swept(target, source, slopes), strict=True):
+                if result is not None:
+                    result += swept * share
+        return results[0], results[1]
+
+    def multiply(self, target: Cloud, source: Cloud, share: Array) -> Array:
+        values, weights = super().multiply(target, source, share), self.operands.weights(source.weights)
+        if min(min(profile.weights) for profile in self.profiles) < 0 or (
+            weights is not None and not weights.min() >= 0
+        ):
+            return values
+        values *= np.sign(share)[:, None, None]
+        np.maximum(values, 0, out=values)
+        if weights is not None or target.site != source.site:  # or each row holds its own diagonal entry
+            mass = self.operands.rows(source.points[0]) if weights is None else weights.sum((1, 2))
+            faint = (
+                np.einsum("bnc->bn", values) < (_FAINT * value_at_zero(self.job.radials) * mass * abs(share))[:, None]
+            )
+            for problem in np.flatnonzero(faint.any(1)).tolist():
+                present = slice(None) if weights is None else weights[problem % len(weights)].any(1)
+                exact = pairwise(self.operands, self.job.radials, problem, target, faint[problem], source, present)
+                values[problem, faint[problem]] = exact.values * abs(share[problem % len(share)])
+        values *= np.sign(share)[:, None, None]
+        return values
+
+    def _placed(self, cloud: Cloud, weighted: bool) -> tuple[object, ...]:
+        """The arguments that tell the core where a cloud's points fall. Class -1 keeps one off the grid."""
+        operands, classes = self.operands, self.operands.classes(cloud)
+        if cloud.points in self.far:
+            classes = np.where(self.far[cloud.points][None, :, None], -1.0, 0.0 if classes is None else classes)
+        weights = operands.weights(cloud.weights) if weighted else None
+        layout = (operands.batch, self.order, self.nodes, self.class_count, self.origin, self.scale)
+        return layout, operands.points(cloud.points), classes, weights
+
+    def _swept(self, target: Cloud, source: Cloud, slopes: bool) -> Sums:
+        """The share of a field that comes from pairs with a point off the grid."""
+        key, operands = (target, source, slopes), self.operands
+        if key not in self.swept:
+            far_rows, far_columns = [
+                self.far.get(cloud.points, np.zeros(operands.rows(cloud.points[0]), bool)) for cloud in (target, source)
+            ]
+            sums = pairwise(operands, self.job.radials, 0, target, slice(None), source, far_columns, slopes)
+            rest = pairwise(operands, self.job.radials, 0, target, far_rows, source, ~far_columns, slopes)
+            for whole, part in zip(sums, rest, strict=True):
+                if whole is not None:
+                    whole[far_rows] += part
+            self.swept[key] = sums
+        return self.swept[key]

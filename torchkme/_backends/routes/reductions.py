@@ -1,0 +1,198 @@
+"""Products and forms of a bundle, from the fields of its pieces. Each gives None where the sweep is the better way."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from torchkme._backends.routes import costs
+from torchkme._backends.routes.base import MOST_NUMBERS, Job, Route, summed, value_at_zero
+from torchkme._backends.routes.classes import ClassTotals
+from torchkme._backends.routes.grid import Grid
+from torchkme._backends.routes.operands import Array, Operands
+from torchkme._backends.routes.pieces import Cloud, Piece, Radial, clouds_of
+from torchkme._backends.routes.sorting import Sorted
+
+ROUTES: tuple[Callable[[Operands, Job, float], Route], ...] = (ClassTotals, Sorted, Grid)
+
+
+def product(operands: Operands, vectors: Array | None) -> Array | None:
+    """The (batch, n, c) product with (batch, m, c) vectors, or with ones."""
+    columns, jobs = 1 if vectors is None else vectors.shape[2], []
+    for pieces in operands.bundle.groups:
+        targets = {piece.left.site: [False] * len(piece.radials) for piece in pieces}
+        jobs.append(Job(pieces, list(dict.fromkeys([piece.right for piece in pieces])), targets, columns))
+    routes = cheapest_routes(operands, jobs, False, columns) if _is_narrow(operands) else None
+    if routes is None:
+        return None
+    blocks = []
+    for block in _blocks(operands, routes, vectors):
+        parts = []
+        for route in routes:
+            route.load([source.times(block) for source in route.job.sources])
+            parts += [_piece_product(route, piece, piece.right.times(block)) for piece in route.job.pieces]
+        blocks.append(sum(parts[1:], parts[0]))
+    return np.concatenate(blocks, 2) if len(blocks) > 1 else blocks[0]
+
+
+def quadratic_forms(operands: Operands, vectors: Array) -> Array | None:
+    """(batch, c): ``v' K v`` for each column of the vectors, which a grid has without going back to the points."""
+    jobs = [Job(pieces, clouds_of(pieces), {}, vectors.shape[2]) for pieces in operands.bundle.groups]
+    routes = cheapest_routes(operands, jobs, False, vectors.shape[2] // 2) if _is_narrow(operands) else None
+    if routes is None:
+        return None
+    blocks = []
+    for block in _blocks(operands, routes, vectors):
+        parts = []
+        for route in routes:
+            route.load([source.times(block) for source in route.job.sources])
+            for piece in route.job.pieces:
+                weighted = piece._replace(left=piece.left.times(block), right=piece.right.times(block))
+                parts.append(_piece_total(route, weighted) * operands.multiplier(piece.term)[:, None])
+        blocks.append(sum(parts[1:], parts[0]))
+    return np.concatenate(blocks, 1)
+
+
+def form(operands: Operands, wanted: Sequence[int]) -> dict[int | None, Array] | None:
+    """The (batch,) value under None, and the gradient in each wanted slot that has one."""
+    jobs = []
+    if any(radial.metric in wanted for pieces in operands.bundle.groups for radial in pieces[0].radials):
+        operands.dtype = np.float64  # as the slopes cancel in that gradient
+    for pieces in operands.bundle.groups:
+        targets, radials, clouds = {}, pieces[0].radials, clouds_of(pieces)
+        for cloud in clouds:
+            slopes = [
+                slot in wanted or radial.metric in wanted for slot, radial in zip(cloud.points, radials, strict=True)
+            ]
+            if any(slopes) or any(slot in wanted for slot in cloud.weights):
+                targets[cloud] = slopes
+        jobs.append(Job(pieces, clouds, targets, metrics=wanted))
+    routes = cheapest_routes(operands, jobs, bool(wanted), 0)
+    if routes is None:
+        return None
+    results = _Results(operands, wanted)
+    while routes:
+        results.add(routes.pop())  # which frees its fields
+    return results.finish()
+
+
+def _is_narrow(operands: Operands, most: int = 0) -> bool:
+    """Whether no side of a piece has more than so many weights of several columns."""
+    return all(sum(operands.width(slot) > 1 for slot in cloud.weights) <= most for cloud in operands.bundle.clouds)
+
+
+def cheapest_routes(operands: Operands, jobs: Sequence[Job], gradients: bool, columns: int) -> list[Route] | None:
+    """The cheapest route for each job, if together they cost less than the sweep."""
+    terms = operands.bundle.terms
+    if not _is_narrow(operands, 1) or not all(array.size for array in operands.arrays):
+        return None
+    budget, routes = sum(costs.sweep(operands, term, gradients, columns) for term in terms), []
+    for job in jobs:
+        route = min([make(operands, job, budget) for make in ROUTES], key=lambda route: route.cost)
+        if not route.cost < budget:
+            return None
+        budget -= route.cost
+        routes.append(route)
+    labels = {slot for cloud in operands.bundle.clouds for slot in cloud.labels}
+    return routes if not labels or operands.are_finite(labels).all() else None
+
+
+def _blocks(operands: Operands, routes: Sequence[Route], vectors: Array | None) -> Iterator[Cloud]:
+    """As many columns of the vectors at a time as the fields have room for, each block as a weight."""
+    if vectors is None:
+        yield Cloud()
+        return
+    step = max(1, MOST_NUMBERS // sum(route.numbers_per_column * len(route.job.sources) for route in routes))
+    for start in range(0, vectors.shape[2], step):
+        operands.arrays.append(vectors[..., start : start + step])
+        yield Cloud(weights=(len(operands.arrays) - 1,))
+
+
+def _piece_product(route: Route, piece: Piece, source: Cloud) -> Array:
+    operands = route.operands
+    share = piece.sign * operands.multiplier(piece.term)
+    values = route.multiply(piece.left.site, source, share)
+    if piece.term.pairs == "distinct":
+        values -= _diagonal_field(operands, piece, source, share)
+    weights = operands.weights(piece.left.weights)
+    return values if weights is None else values * weights
+
+
+def _diagonal_field(operands: Operands, piece: Piece, source: Cloud, share: Array) -> Array:
+    """What each point of a square piece adds to the field at itself. It adds nothing to the slopes."""
+    weights, own = operands.weights(source.weights), (share * value_at_zero(piece.radials))[:, None, None]
+    return np.broadcast_to(own, (len(own), operands.shape(piece.term)[0], 1)) if weights is None else weights * own
+
+
+def _piece_total(route: Route, piece: Piece) -> Array:
+    """(batch, columns), without the term's multiplier."""
+    total = route.total(piece.left, piece.right)
+    if piece.term.pairs == "distinct":
+        diagonal = _diagonal_field(route.operands, piece, piece.right, np.ones(1))
+        total = total - summed(diagonal, route.operands.weights(piece.left.weights))
+    return piece.sign * total
+
+
+class _Results:
+    """The value and gradients of a form, summed over its routes."""
+
+    def __init__(self, operands: Operands, wanted: Sequence[int]) -> None:
+        self.operands, self.wanted = operands, wanted
+        self.sums: dict[int | None, Array] = {}
+        self.slopes: dict[tuple[int, Radial], Array] = {}  # by the slot of the points, and their factor
+
+    def add(self, route: Route) -> None:
+        operands, job = self.operands, route.job
+        route.load(job.sources)
+        shares: dict[Cloud, dict[Cloud, Array]] = {cloud: {} for cloud in job.sources}
+        for piece in job.pieces:
+            term, total = piece.term, _piece_total(route, piece).sum(1)
+            multiplier = operands.multiplier(term)
+            _add(self.sums, None, total * multiplier)
+            if term.gain in self.wanted:
+                _add(self.sums, term.gain, total * term.scale(*operands.shape(term)))
+            for own, other in ((piece.left, piece.right), (piece.right, piece.left)):
+                _add(shares[own], other, piece.sign * multiplier)
+                if term.pairs == "distinct" and any(slot in self.wanted for slot in own.weights):
+                    self._add_to_weights(own, _diagonal_field(operands, piece, other, -piece.sign * multiplier))
+        for target, sloped in job.targets.items():
+            has_weights = any(slot in self.wanted for slot in target.weights)
+            values, slopes = route.read(target, shares[target], has_weights, any(sloped))
+            if values is not None:
+                self._add_to_weights(target, values)
+            start = 0
+            for slot, radial, is_wanted in zip(target.points, job.radials, sloped, strict=True):
+                if slopes is not None and is_wanted:
+                    _add(self.slopes, (slot, radial), slopes[..., start : start + operands.width(slot)])
+                start += operands.width(slot)
+
+    def finish(self) -> dict[int | None, Array]:
+        middles: dict[tuple[Radial, int], Array] = {}
+        for (slot, radial), slopes in self.slopes.items():
+            if slot in self.wanted:
+                _add(self.sums, slot, slopes)
+            if (metric := radial.metric) is not None and metric in self.wanted:
+                sample = np.sort(self.operands.sample((slot,)), 1)
+                middle = middles.setdefault((radial, sample.shape[2]), sample[:, sample.shape[1] // 2, None])
+                _add(self.sums, metric, self._in_metric(metric, self.operands.arrays[slot] - middle, slopes))
+        points = {slot for cloud in self.operands.bundle.clouds for slot in cloud.points}
+        self.sums[None] = np.where(self.operands.are_finite(points), self.sums[None], np.nan) + self.sums[None] * 0
+        return self.sums
+
+    def _in_metric(self, slot: int, points: Array, slopes: Array) -> Array:
+        """Multiplying the metric by c^2 is the same as multiplying the points by c, about any one middle."""
+        metric, moments = self.operands.arrays[slot], np.einsum("...nd,...nd->...d", points, slopes)
+        moments = moments if metric[0].size > 1 else moments.sum(1)
+        gradient: Array = moments.reshape(-1, *metric.shape[1:]) / (2 * metric)
+        return gradient
+
+    def _add_to_weights(self, cloud: Cloud, values: Array) -> None:
+        for index, slot in enumerate(cloud.weights):
+            if slot in self.wanted:
+                others = self.operands.weights(cloud.weights[:index] + cloud.weights[index + 1 :])
+                gradient = values if others is None else values * others
+                _add(self.sums, slot, gradient.sum(2, keepdims=True) if self.operands.width(slot) == 1 else gradient)
+
+
+def _add(sums: dict[Any, Array], key: object, part: Array) -> None:
+    sums[key] = sums[key] + part if key in sums else part

@@ -1,0 +1,86 @@
+"""Gives each bundle of a plan to its routes if they cost less, and all other terms to the sweep."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import lru_cache, reduce
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from torchkme._backends import profiles
+from torchkme._backends.routes import costs, reductions
+from torchkme._backends.routes.grid import MOST_AXES
+from torchkme._backends.routes.operands import Array, Operands
+from torchkme._backends.routes.pieces import bundles_of
+from torchkme._backends.terms import Plan, Term, encode, plan_of
+
+# The reduction's name, the plan, the wanted slots, whether it is float64, the size of any batch, and the arrays.
+Reduction: TypeAlias = Callable[[str, Plan, tuple[int, ...], bool, int | None, list[Array]], Any]
+
+
+@lru_cache(maxsize=1024)
+def gate(plan: Plan) -> Callable[[Sequence[Array], int], bool] | None:
+    """Whether a route is worth a thought, for some arrays and the size of their batch. Small calls pay only this."""
+    sides = set()
+    for term in (term for bundle in bundles_of(plan) for term in bundle.terms):
+        radial = [f for f in term.factors if f.argument == "distance" and f.profile != profiles.INDICATOR]
+        sides.add((radial[0].x, radial[0].y, MOST_AXES) if radial else (term.factors[0].x, term.factors[0].y, math.inf))
+
+    def is_open(arrays: Sequence[Array], batch: int) -> bool:
+        for x, y, widest in sides:
+            shape = arrays[x].shape
+            if shape[-1] <= widest and batch * shape[-2] * arrays[y].shape[-2] >= costs.FEWEST_PAIRS:
+                return True
+        return False
+
+    return is_open if sides else None
+
+
+class Router:
+    """Takes the arguments of ``sweep``, and gives the same results."""
+
+    def __init__(self, core: Any, sweep: Reduction) -> None:
+        self.core, self.sweep = core, sweep
+
+    def __call__(
+        self, name: str, plan: Plan, wanted: tuple[int, ...], is_double: bool, batch: int | None, arrays: list[Array]
+    ) -> Any:
+        batched = [np.asarray(array)[None] for array in arrays] if batch is None else arrays
+        parts, rest = [], plan.terms
+        with np.errstate(all="ignore"):  # NaN and inf pass silently, as in a sweep
+            for bundle in bundles_of(plan):
+                operands = Operands(self.core, self._form, bundle, batched, batch or 1, is_double)
+                part: Any
+                if name == "form":
+                    part = reductions.form(operands, wanted)
+                else:
+                    part = reductions.product(operands, batched[-1] if name == "product" else None)
+                if part is not None:
+                    parts.append(part if name == "form" else {None: part})
+                    rest = tuple([term for term in rest if term not in bundle.terms])
+            if not parts:
+                return self.sweep(name, plan, wanted, is_double, batch, arrays)
+            if rest:
+                swept = self.sweep(name, plan_of(encode(rest)), wanted, is_double, batch, arrays)
+                parts.append(dict(zip((None, *wanted), swept, strict=True)) if name == "form" else {None: swept})
+            shapes: dict[int | None, tuple[int, ...]] = {slot: batched[slot].shape[1:] for slot in wanted}
+            shapes[None] = () if name == "form" else parts[0][None].shape[1:]
+            results = [
+                _result([part[key] for part in parts if key in part], batch, shapes[key], is_double)
+                for key in (None, *wanted)
+            ]
+        return results if name == "form" else results[0]
+
+    def _form(self, term: Term, arrays: list[Array], wanted: tuple[int, ...], is_double: bool) -> list[Array]:
+        results: list[Array] = self.sweep("form", plan_of(encode([term])), wanted, is_double, None, arrays)
+        return results
+
+
+def _result(parts: Sequence[Array], batch: int | None, shape: tuple[int, ...], is_double: bool) -> Array:
+    """The sum of the parts as a contiguous array, with a batch axis only if the call has one."""
+    full, dtype = (batch or 1, *shape), np.float64 if is_double else np.float32
+    total = reduce(np.add, parts) if parts else np.zeros(full, dtype)
+    total = (
+        np.ascontiguousarray(total, dtype) if total.shape == full else np.broadcast_to(total, full).astype(dtype, "C")
+    )
+    return total[0, ...] if batch is None else total
