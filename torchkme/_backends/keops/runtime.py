@@ -1,21 +1,25 @@
 """Loading and calling KeOps: quietly, one thread and one compiling process at a time, and after torch's stream."""
 
-import fcntl
 import importlib
 import io
 import subprocess
 import threading
 from collections.abc import Sequence
-from contextlib import redirect_stdout
+from contextlib import nullcontext, redirect_stdout
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from torchkme._backends.fallback import CompilationFailed
+from torchkme._backends.keops import cache
+
 try:
     with redirect_stdout(io.StringIO()):  # it remarks on every CUDA library that it cannot find
         import keopscore
+
+        cache.discard_truncated(keopscore.build_folder)
         import pykeops
         from pykeops.common import keops_io
         from pykeops.torch import LazyTensor
@@ -29,8 +33,14 @@ _lock = threading.Lock()  # KeOps keeps the pointers of a call in an object that
 
 def check_available(device: torch.device) -> None:
     if device.type == "cuda":
+        # KeOps calls a GPU available once it finds the libraries, whether or not it could build its launcher.
         if not pykeops.config.gpu_available:
             raise RuntimeError("KeOps found no CUDA toolkit; install one and set CUDA_PATH")
+        if not Path(pykeops.config.pykeops_nvrtc_name(type="target")).exists():
+            raise RuntimeError(
+                "KeOps could not build its launcher; it needs a C++ compiler, Python's headers, and the CUDA "
+                "toolkit's headers under CUDA_PATH"
+            )
         return
     if device.type != "cpu":
         raise RuntimeError("it takes CPU and CUDA tensors only")
@@ -53,24 +63,33 @@ def compile_row_sums(lazy: Any, examples: Sequence[Tensor]) -> Any:
         use_fast_math=False,
         enable_chunks=False,  # that scheme splits the formula, and does not know of factorised parts
     )
-    # The ranks of a job meet a new formula together, and would write the same files.
-    with Path(pykeops.get_build_folder(), "torchkme.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        try:
-            run(reduction, examples)
-        except ImportError as error:  # a module that an interrupted job left half written, or that has gone
-            if error.path:
-                Path(error.path).unlink(missing_ok=True)
-            keops_io.keops_binder["cpp"].reset()  # or KeOps would take it for compiled
-            importlib.invalidate_caches()
-            run(reduction, examples)
+    try:
+        with cache.locked(pykeops.get_build_folder()):
+            _first_run(reduction, examples)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # KeOps has no class of its own for these
+        raise CompilationFailed(f"KeOps could not compile a formula: {error!r}.") from error
     return reduction
 
 
+def _first_run(reduction: Any, examples: Sequence[Tensor]) -> None:
+    try:
+        run(reduction, examples)
+    except ImportError as error:  # a module that is damaged, or that has gone
+        if error.path:
+            Path(error.path).unlink(missing_ok=True)
+        keops_io.keops_binder["cpp"].reset()  # or KeOps would take it for compiled
+        importlib.invalidate_caches()
+        run(reduction, examples)
+
+
 def run(reduction: Any, arguments: Sequence[Tensor]) -> Tensor:
-    if arguments[0].is_cuda:  # KeOps launches on the default stream, and waits for the result itself
-        torch.cuda.current_stream(arguments[0].device).synchronize()
-    with _lock:
+    device = arguments[0].device
+    if device.type == "cuda":  # KeOps launches on the default stream, and waits for the result itself
+        torch.cuda.current_stream(device).synchronize()
+    # Unless its device is the current one already, KeOps makes it so and leaves it so.
+    with _lock, torch.cuda.device(device) if device.type == "cuda" else nullcontext():
         verbosity = pykeops.verbose, keopscore.verbose
         pykeops.set_verbose(False)
         try:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from torchkme._backends.fallback import CompilationFailed
 from torchkme._backends.triton.shapes import Shape
 
 _ALIGNMENT = 256
@@ -61,7 +62,10 @@ class Launch:
 
     def through_jit(self, arguments: Sequence[Any]) -> None:
         grid = (self.programs, 1, 1)  # the other axes end at 65535
-        compiled = self.kernel[grid](*arguments, **self.options)
+        try:
+            compiled = self.kernel[grid](*arguments, **self.options)
+        except Exception as error:  # of many classes: from the compiler, its cache, the C compiler or the driver
+            raise CompilationFailed(f"Triton could not run {self.kernel.fn.__name__}: {error!r}.") from error
         self.compiled = compiled and compiled[grid]  # the interpreter has none
 
 
