@@ -2,6 +2,7 @@
 
 from collections import Counter
 from functools import partial
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ import triton
 
 import torchkme as kme
 from benchmarks.offline import kernels_of
-from torchkme._backends import get_backend
+from torchkme._backends import get_backend, widening
 from torchkme._backends.terms import encode, plan_of, to_slots
 from torchkme._backends.triton import schedule, shapes
 from torchkme.gram._median import _pair
@@ -43,6 +44,17 @@ def gradient_without_memory(n, d, bandwidth=1.0, m=1000):
     get_backend("triton", unaligned.device).form(plan_of(encode(terms)), operands, [0], torch.float32)
 
 
+def softmax(d, kernel=UNIT):
+    """With the sweep of its backward pass."""
+
+    def call():
+        x = points(d).requires_grad_()
+        with patch.object(widening, "_is_large", lambda shifts: False):  # as on a GPU
+            (kernel(x, points(d)).normalize(1) @ points(d)).sum().backward()
+
+    return call
+
+
 def fourier(d):
     return lambda: get_backend("triton", torch.device("cpu")).fourier_sums(points(d), points(d)[0], points(d, 512))
 
@@ -67,6 +79,8 @@ OTHERS = {
     "polynomial": (gradient(64, Polynomial(3)), True),
     "many columns": (lambda: UNIT(points(3)).triu() @ points(999), True),
     "dense": (lambda: UNIT(points(20), points(20)).to_dense(), True),
+    "narrow softmax": (softmax(3, Laplace(1.0, scales=(1, 2))), False),
+    "wide softmax": (softmax(64), True),
     "narrow fourier": (fourier(3), False),
     "wide fourier": (fourier(64), True),
 }

@@ -4,6 +4,7 @@
 its source, ``launch`` cuts it into programs, and ``schedule`` runs them.
 """
 
+import math
 from collections.abc import Sequence
 from functools import lru_cache
 
@@ -14,12 +15,20 @@ from torch import Tensor
 from torchkme._backends.terms import Plan
 from torchkme._backends.tiled import TiledBackend, contiguous_problems
 from torchkme._backends.triton import shapes
-from torchkme._backends.triton.launch import Settings, add_job
+from torchkme._backends.triton.launch import Settings, add_job, total_shift
 from torchkme._backends.triton.schedule import Buffer, Schedule
-from torchkme._backends.triton.sweeps import Job, dense_jobs, form_jobs, fourier_jobs, product_jobs, row_sum_jobs
+from torchkme._backends.triton.sweeps import (
+    Job,
+    dense_jobs,
+    form_jobs,
+    fourier_jobs,
+    product_jobs,
+    row_sum_jobs,
+    softmax_jobs,
+)
 from torchkme._inputs import working_dtype
 
-_FUSED = frozenset({"distance", "cross", "dot"})
+_FUSED = frozenset({"distance", "cross", "dot", "shift"})
 _FOURIER_BYTES = 2**27  # of points at a time, which bounds their packed copy
 
 
@@ -38,6 +47,22 @@ class TritonBackend(TiledBackend):
         if result.numel():
             self._run(product_jobs(plan, len(operands)), [*operands, vectors], [result], dtype)
         return result
+
+    def softmax(self, plan: Plan, operands: Sequence[Tensor], vectors: Tensor, dtype: torch.dtype) -> list[Tensor]:
+        if not plan.arguments <= _FUSED:
+            return super().softmax(plan, operands, vectors, dtype)
+        rows, columns = (*vectors.shape[:-2], plan.matrix_shape(operands)[0]), vectors.shape[-1]
+        peaks = vectors.new_full((*rows, 1), torch.finfo(dtype).min, dtype=dtype)
+        sums = vectors.new_zeros((*rows, 1), dtype=torch.float64)
+        products = vectors.new_zeros((*rows, columns), dtype=dtype)
+        peak_jobs, sum_jobs = softmax_jobs(plan, len(operands), len(operands) + 1 if columns else None)
+        self._run(peak_jobs, [*operands, peaks, vectors], [peaks], dtype)
+        self._run(sum_jobs, [*operands, peaks, vectors], [sums, products], dtype)
+        for x, y in {
+            (factor.x, factor.y) for term in plan.terms for factor in term.factors if factor.x not in plan.shift_slots
+        }:
+            sums += (operands[x] * 0).sum(-1, keepdim=True) + (operands[y] * 0).sum((-2, -1), keepdim=True)
+        return [(products / sums.masked_fill(sums == 0, 1)).to(dtype), sums.log() + peaks.double() * math.log(2)]
 
     def row_sums(self, plan: Plan, operands: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
         if not plan.arguments <= _FUSED:
@@ -118,7 +143,9 @@ def _schedule(
     for job in jobs:
         targets = [buffers[operands].part(target) if stacked else buffers[operands + target] for target in job.targets]
         with schedule.borrowing():
-            add_job(schedule, job, [buffers[slot] for slot in job.slots], targets, settings)
+            inputs = [buffers[slot] for slot in job.slots]
+            inputs += [total_shift(schedule, [buffers[slot] for slot in side], settings.dtype) for side in job.shifts]
+            add_job(schedule, job, inputs, targets, settings)
     return schedule
 
 
@@ -131,7 +158,12 @@ def load(device: torch.device) -> TritonBackend:
     capability = properties.major, properties.minor
     if capability < (7, 0):
         raise RuntimeError("Triton needs compute capability 7.0, got {}.{}".format(*capability))
-    with torch.cuda.device(device):
-        triton.runtime.driver.active.get_current_target()  # raises now if the C compiler that Triton needs is missing
+    try:
+        with torch.cuda.device(device):
+            triton.runtime.driver.active.get_current_target()  # builds Triton's link to the driver
+    except Exception as error:  # each missing part has its own class
+        raise RuntimeError(
+            f"Triton needs a C compiler, Python's headers, libcuda and a writable TRITON_CACHE_DIR, and got {error!r}"
+        ) from error
     hardware = shapes.hardware(capability, properties.multi_processor_count)
     return TritonBackend(hardware, "compute capability {}.{}".format(*capability))

@@ -38,6 +38,46 @@ def evaluate(code: Code, profile: Profile, z: str) -> tuple[float, str | None]:
     return profile.weights[0], code.let("mixture", " + ".join(parts))
 
 
+def slowest_first(profile: Profile) -> Profile:
+    """The order of the components that :func:`tail_exponent` and :func:`remainder` expect."""
+    rates, weights = zip(*sorted(zip(profile.rates, profile.weights, strict=True)), strict=True)
+    return profile._replace(rates=rates, weights=weights)
+
+
+def tail_exponent(code: Code, profile: Profile, z: str) -> str:
+    """The t for which ``f(q) / 2 ** t`` is of moderate size, for a profile that decays."""
+    if profile.family == "exp":
+        return z
+    if profile.family == "matern":
+        return code.let("tail", f"helpers.rounded_product({_radius(code, z)}, {-_LOG2_E!r})")
+    return code.let("tail", f"helpers.rounded_product({_logarithm(code, profile, z)}, {profile.power!r})")
+
+
+def remainder(code: Code, profile: Profile, z: str, of: Profile, dtype: torch.dtype) -> tuple[float, str | None]:
+    """As :func:`evaluate`, less the tail of the profile ``of``: this one, or the one whose derivative it is."""
+    parts: list[str | float] = []
+    for weight, rate in zip(profile.weights, profile.rates, strict=True):
+        ratio, factors = rate / profile.rates[0], []
+        own = code.let("z", times(z, ratio)) if profile.family != "exp" else z
+        if profile.family == "matern":  # beyond the bound, the rounding of the tail outweighs the polynomial
+            factors = _rational_factors(code, profile, own, bound=1 / torch.finfo(dtype).eps)
+            exponent, multiple = _radius(code, z), (1 - math.sqrt(ratio)) * _LOG2_E
+        elif profile.family == "exp":
+            exponent, multiple = z, ratio - 1
+        elif ratio == 1:
+            exponent, multiple = _logarithm(code, profile, z), profile.power - of.power
+        else:
+            tail = f"tl.maximum({tail_exponent(code, of, z)}, {torch.finfo(torch.float32).min!r})"
+            exponent, multiple = f"{_logarithm(code, profile, own)} * {profile.power!r} - {tail}", 1.0
+        if multiple:
+            factors.append(f"tl.exp2({times(exponent, multiple)})")
+        share = weight / profile.weights[0]
+        parts.append(times(" * ".join(factors), share) if factors else share)
+    if all(isinstance(part, float) for part in parts):
+        return sum(profile.weights), None
+    return profile.weights[0], code.let("remainder", " + ".join(map(str, parts)))
+
+
 def wave(code: Code, name: str, phase: str, dtype: torch.dtype) -> str:
     """The cos or sin of a tile. The hardware's are good to 5e-7 within one turn."""
     if dtype is torch.float64:
@@ -62,8 +102,7 @@ def _power(code: Code, profile: Profile, z: str) -> str:
     if power % 0.5 or power < -4:
         if not offset:
             return code.let("power", f"tl.where({z} == 0, 0.0, tl.exp2(tl.log2({z}) * {power!r}))")
-        logarithm = code.let("logarithm", f"helpers.log2_of_sum({z}, {offset!r})")
-        return code.let("power", f"tl.exp2({logarithm} * {power!r})")
+        return code.let("power", f"tl.exp2({_logarithm(code, profile, z)} * {power!r})")
     base = code.let("base", f"{z} + {offset!r}" if offset else z)
     if power < 0:
         return _whole_power(code, _inverse_root(code, base, has_pole=not offset), int(-2 * power))
@@ -73,19 +112,31 @@ def _power(code: Code, profile: Profile, z: str) -> str:
     return code.let("power", " * ".join(factors))
 
 
+def _logarithm(code: Code, profile: Profile, z: str) -> str:
+    return code.let("logarithm", f"helpers.log2_of_sum({z}, {profile.offset!r})")
+
+
 def _matern(code: Code, profile: Profile, z: str) -> str:
-    coefficients, pole = profile.matern_form()
-    radius = code.let("radius", f"tl.sqrt(tl.abs({z}))")  # an expanded distance can round below 0
-    factors = [code.let("exponential", f"tl.exp2({radius} * {-_LOG2_E!r})")]
+    exponential = code.let("exponential", f"tl.exp2({_radius(code, z)} * {-_LOG2_E!r})")
+    return code.let("matern", " * ".join([exponential, *_rational_factors(code, profile, z, MATERN_CUTOFF)]))
+
+
+def _radius(code: Code, z: str) -> str:
+    return code.let("radius", f"tl.sqrt(tl.abs({z}))")  # an expanded distance can round below 0
+
+
+def _rational_factors(code: Code, profile: Profile, z: str, bound: float) -> list[str]:
+    """A Matern profile's polynomial and pole, if it has them."""
+    (coefficients, pole), factors = profile.matern_form(), []
     if len(coefficients) > 1:
-        bounded = code.let("bounded_radius", f"tl.minimum({radius}, {MATERN_CUTOFF!r})")
+        bounded = code.let("bounded_radius", f"tl.minimum({_radius(code, z)}, {bound!r})")
         polynomial = f"({bounded} + {coefficients[-2]!r})"
         for coefficient in coefficients[-3::-1]:
             polynomial = f"({polynomial} * {bounded} + {coefficient!r})"
         factors.append(polynomial)
     if pole:
         factors.append(_whole_power(code, _inverse_root(code, z, has_pole=True), pole))
-    return code.let("matern", " * ".join(factors))
+    return factors
 
 
 def _inverse_root(code: Code, base: str, has_pole: bool) -> str:

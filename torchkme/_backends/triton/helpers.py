@@ -67,6 +67,11 @@ def add_to(cells, values, mask):
 
 
 @triton.jit
+def raise_to(cells, values, mask):
+    tl.atomic_max(cells, values, mask, sem="relaxed")
+
+
+@triton.jit
 def kahan_add(total, lost, addend):
     """The new total, and what its rounding lost: a row may have 10^8 columns."""
     step = addend + lost
@@ -105,6 +110,29 @@ def log2_of_sum(z, OFFSET: tl.constexpr):
     base = z + OFFSET
     lost = tl.where(z < 1, z - (base - OFFSET), 0.0) / base
     return tl.log2(base) + lost * _LOG2_E
+
+
+@triton.jit
+def rounded_product(tile, factor):
+    """The compiler cannot fuse this with a later sum, so a large exponent less its own peak is exactly 0."""
+    zeros = tl.full(tile.shape, 0, tile.dtype)
+    return tl.fma(tile, zeros + factor, zeros)
+
+
+@triton.jit
+def rough_log2(values):
+    """To within 0.1, from the bits. What is not positive gives minus infinity."""
+    if values.dtype == tl.float64:
+        logarithms = (values.to(tl.int64, bitcast=True) >> 32).to(tl.float64) * 2.0**-20 - 1023
+    else:
+        logarithms = values.to(tl.int32, bitcast=True).to(tl.float32) * 2.0**-23 - 127
+    return tl.where(values > 0, logarithms, -float("inf"))
+
+
+@triton.jit
+def envelope(exponent, cap):
+    """Kept finite, as a zero weight may hide an entry far above the others of its row. A NaN stays one."""
+    return tl.exp2(tl.where(exponent > cap, cap, exponent))
 
 
 @triton.jit

@@ -21,10 +21,15 @@ _WARP_CELLS = 112 * 32  # of tiles and accumulators, with room left for the temp
 
 
 class Kernels:
-    """The kernels of one variant on one kind of hardware, written when first needed."""
+    """The kernels of one variant on one kind of hardware, written when first needed.
 
-    def __init__(self, variant: Variant, hardware: Hardware, pieces: int) -> None:
-        self.variant, self.hardware, self.pieces = variant, hardware, pieces
+    Those that find the variant's peaks have its regimes and shapes, so that both round a large exponent alike.
+    """
+
+    def __init__(self, variant: Variant, hardware: Hardware, pieces: int, finds_peaks: bool) -> None:
+        self.variant, self.hardware, self.finds_peaks = variant, hardware, finds_peaks
+        self.written = variant.for_peaks() if finds_peaks else variant
+        self.pieces = 2 if variant.sweep.has_envelope else pieces  # an exponent needs all its digits
         self.output_bytes = sum(map(variant.output_width, variant.sweep.outputs)) * variant.dtype.itemsize
         self.packed_widths = _packed_widths(variant) if "streamed" in hardware.table else {}
         self.packed_width = sum(self.packed_widths.values())
@@ -78,23 +83,24 @@ class Kernels:
         return {
             key: Layout(*form, triton.cdiv(width, chunk) * chunk if chunk else _resident_width(width))
             for key, width in self.packed_widths.items()
+            if not (self.finds_peaks and key.x is None)
         }
 
     def exact(self, shape: Shape) -> Any:
         if shape not in self._exact:
-            self._exact[shape] = ExactWriter(self.variant, shape).kernel()
+            self._exact[shape] = ExactWriter(self.written, shape).kernel()
         return self._exact[shape]
 
     @cached_property
     def tensor(self) -> tuple[Any, TensorWriter]:
         """The kernel, and its writer, which knows what it takes."""
         regime = StreamedWriter if self.tensor_shape.features else ResidentWriter
-        writer = regime(self.variant, self.tensor_shape, self.layouts)
+        writer = regime(self.written, self.tensor_shape, self.layouts)
         return writer.kernel(), writer
 
     @cached_property
     def repair(self) -> Any:
-        return ExactWriter(self.variant, self.hardware.table["block"], repairs=self.tensor_shape).kernel()
+        return ExactWriter(self.written, self.hardware.table["block"], repairs=self.tensor_shape).kernel()
 
 
 def _resident_width(width: int) -> int:

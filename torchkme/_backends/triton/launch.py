@@ -1,7 +1,8 @@
 """Schedules one job: cuts it into programs, and lists their launches."""
 
+import math
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -45,8 +46,8 @@ def add_job(
     if not batch * n * m:
         return
     widths = tuple([operand.shape[-1] if len(operand.shape) > 1 else 0 for operand in inputs])
-    variant = Variant(job.sweep, widths, dtype, batched)
-    kernels = _kernels(variant, hardware, pieces)
+    kernels = _kernels(Variant(job.sweep, widths, dtype, batched), hardware, pieces, job.finds_peaks)
+    variant = kernels.written
     on_tensor_cores = (
         batch * n * m * kernels.packed_width > hardware.least_tensor_work and min(n, m) >= _LEAST_TENSOR_ROWS
     )
@@ -58,6 +59,7 @@ def add_job(
 
     blocks = batch * -(-n // shape.rows)
     splits, span, private = _cut(kernels, shape, on_tensor_cores, blocks, batch * n, m, deterministic)
+    private = private and not job.finds_peaks  # a maximum is the same in any order
     parts, targets = shape.rows // block.rows if on_tensor_cores else 1, list(shared)
     if private:
         targets = [
@@ -77,6 +79,18 @@ def add_job(
     for target, copies in zip(shared, targets, strict=True):
         if copies is not target:
             schedule.call(_add_up, target, copies)
+
+
+def total_shift(schedule: Schedule, shifts: Sequence[Buffer], dtype: torch.dtype) -> Buffer:
+    """Their sum as a power of 2, rounded once. That keeps float64 out of the sweep."""
+    total = schedule.scratch(shifts[0].shape, dtype)
+    schedule.call(_add_shifts, total, *shifts)
+    return total
+
+
+def _add_shifts(total: Tensor, *shifts: Tensor) -> None:
+    natural = reduce(torch.add, [shift.nan_to_num(math.nan, posinf=math.inf, neginf=math.inf) for shift in shifts])
+    torch.mul(natural.expand_as(total), math.log2(math.e), out=total)
 
 
 def _add_tensor_sweep(

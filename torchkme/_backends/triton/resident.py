@@ -57,4 +57,4 @@ class ResidentWriter(TensorWriter):
             self._commit_chunk(self.after, index, features, whole, scale)
         total, points = self._totals[index], self._column_pieces(key, features)
         part = self.loop.let(f"{name}_part", f"helpers.dot({pieces}, {points}, {self.real}) * {units}[:, None]")
-        self.loop.add(f"{total} = {self._if_accurate(f'{total} + {part}', total)}")
+        self.loop.add(f"{total} = {self.if_accurate(f'{total} + {part}', total)}")

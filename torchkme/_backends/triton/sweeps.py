@@ -5,7 +5,7 @@ Sums along the other axis would cross threads, so a gradient on the y side is a 
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -26,10 +26,11 @@ class Output(NamedTuple):
     - ``product``: ``sum_j w_ij y_jk``
     - ``gaps``: ``sum_j w_ij metric_k (x_ik - y_jk)``
     - ``metric``: ``sum_ij w_ij (x_ik - y_jk) (u_ik - v_jk)``, also summed over k if the metric is a scalar
+    - ``peak``: ``max_j log2(w_ij)``, to within 1, to which the target is raised
     - ``matrix``: ``w`` transposed, added to the target; ``new_matrix`` overwrites the target
     """
 
-    reduction: Literal["total", "rows", "product", "gaps", "metric", "matrix", "new_matrix"]
+    reduction: Literal["total", "rows", "product", "gaps", "metric", "peak", "matrix", "new_matrix"]
     parts: tuple[Part, ...]
     gain: int | None = None
     multiple: int = 1
@@ -41,13 +42,23 @@ class Output(NamedTuple):
 
 
 class Sweep(NamedTuple):
-    """What one kernel computes. Slots count from 0 in order of use, so that like terms share a kernel."""
+    """What one kernel computes. Slots count from 0 in order of use, so that like terms share a kernel.
+
+    With shifts or peaks, every weight has the *envelope* ``2 ** (-shift_i - shift_j - peak_i)`` as a last factor. The
+    factors that decay put their tails into its exponent, so that nothing underflows before it is scaled.
+    """
 
     factors: tuple[Factor, ...]
     outputs: tuple[Output, ...]
     pairs: Pairs | Literal["half"]  # half: i < j, and i == j with weight 1/2
     mean: int | None
     origin: int | None = None  # (d,), subtracted from y in dot products
+    shifts: tuple[int, int] | None = None  # (n, 1) and (m, 1)
+    peaks: int | None = None  # (n, 1)
+
+    @property
+    def has_envelope(self) -> bool:
+        return self.shifts is not None or self.peaks is not None
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,24 +69,42 @@ class Job:
     slots: tuple[int, ...]  # the plan's slot for each of the sweep's
     targets: tuple[int, ...]  # for each output, its position among the results
     coefficient: int
+    # For each of the sweep's two shifts, which follow ``slots``, the plan's slots whose sum it is.
+    shifts: tuple[tuple[int, ...], ...] = ()
+    finds_peaks: bool = False  # in place of the sweep's outputs
 
 
 @lru_cache(maxsize=1024)
 def product_jobs(plan: Plan, vectors: int) -> tuple[Job, ...]:
     points = Factor("dot", IDENTITY, None, vectors)
-    return tuple([_job(term, [(0, Output("product", _values(term), term.gain, 1, points))]) for term in plan.terms])
+    return tuple([_job(term, [(0, Output("product", _values(term), term.gain, 1, points))]) for term in _terms(plan)])
 
 
 @lru_cache(maxsize=1024)
 def row_sum_jobs(plan: Plan) -> tuple[Job, ...]:
-    return tuple([_job(term, [(0, Output("rows", _values(term), term.gain))]) for term in plan.terms])
+    return tuple([_job(term, [(0, Output("rows", _values(term), term.gain))]) for term in _terms(plan)])
+
+
+@lru_cache(maxsize=1024)
+def softmax_jobs(plan: Plan, peaks: int, vectors: int | None) -> tuple[tuple[Job, ...], tuple[Job, ...]]:
+    """The jobs that find each row's peak; then those for the row sums and any product, in units of the peaks.
+
+    A running peak would save the first sweep. But programs share a row's targets, and so must agree on its unit.
+    """
+    jobs = []
+    for term in _terms(plan):
+        outputs = [Output("rows", _values(term), term.gain)]
+        if vectors is not None:
+            outputs.append(Output("product", _values(term), term.gain, 1, Factor("dot", IDENTITY, None, vectors)))
+        jobs.append(_job(term, list(enumerate(outputs)), peaks=peaks))
+    return tuple([replace(job, targets=(0,), finds_peaks=True) for job in jobs]), tuple(jobs)
 
 
 @lru_cache(maxsize=1024)
 def dense_jobs(plan: Plan) -> tuple[Job, ...]:
     """Threads lie along a sweep's rows, so the transposed terms write memory in order."""
     jobs: list[Job] = []
-    for term in plan.terms:
+    for term in _terms(plan):
         is_new = not jobs and term.pairs in ("all", "distinct")  # a triangle skips tiles
         output = Output("new_matrix" if is_new else "matrix", _values(term), term.gain)
         jobs.append(_job(term.transposed(), [(0, output)]))
@@ -86,7 +115,7 @@ def dense_jobs(plan: Plan) -> tuple[Job, ...]:
 def form_jobs(plan: Plan, wanted: tuple[int, ...]) -> tuple[Job, ...]:
     targets: dict[int | None, int] = {slot: index for index, slot in enumerate((_VALUE, *wanted))}
     jobs = []
-    for term in plan.terms:
+    for term in _terms(plan):
         symmetric = term.is_symmetric()
         sides = []
         for side in [term] if symmetric else [term, term.transposed()]:
@@ -109,8 +138,18 @@ def fourier_jobs(weighted: bool) -> tuple[Job, ...]:
     return (Job(sweep, tuple(range(3 + weighted)), (0, 1), 1),)
 
 
+def _terms(plan: Plan) -> list[Term]:
+    """With their shifts last, so that the other factors keep their indices in a sweep, which has none."""
+    return [term._replace(factors=tuple(sorted(term.factors, key=_is_shift))) for term in plan.terms]
+
+
+def _is_shift(factor: Factor) -> bool:
+    return factor.argument == "shift"
+
+
 def _values(term: Term, without: int | None = None) -> tuple[Part, ...]:
-    return tuple([("value", index) for index in range(len(term.factors)) if index != without])
+    indices = [index for index, factor in enumerate(term.factors) if index != without and not _is_shift(factor)]
+    return tuple([("value", index) for index in indices])
 
 
 def _totals(term: Term) -> Iterator[tuple[int | None, Output]]:
@@ -123,6 +162,9 @@ def _totals(term: Term) -> Iterator[tuple[int | None, Output]]:
 def _row_gradients(term: Term, sides: int) -> Iterator[tuple[int | None, Output]]:
     for factor, repeats in Counter(term.factors).items():
         index, copies = term.factors.index(factor), sides * repeats
+        if _is_shift(factor):
+            yield factor.x, Output("rows", _values(term), term.gain, -copies)
+            continue
         yield factor.x_offset, Output("rows", _values(term, index), term.gain, -copies)
         pull = Output("gaps", (("slope", index), *_values(term, index)), term.gain, copies, factor)
         if factor.argument == "dot":
@@ -134,19 +176,24 @@ def _row_gradients(term: Term, sides: int) -> Iterator[tuple[int | None, Output]
             yield factor.u, pull
 
 
-def _job(term: Term, outputs: Sequence[tuple[int, Output]], halved: bool = False) -> Job:
+def _job(term: Term, outputs: Sequence[tuple[int, Output]], halved: bool = False, peaks: int | None = None) -> Job:
     slots: dict[int, int] = {}
 
     def own(slot: int) -> int:
         return slots.setdefault(slot, len(slots))
 
-    term = term.map(own)
+    shifts = list(filter(_is_shift, term.factors))
+    term = term._replace(factors=term.factors[: len(term.factors) - len(shifts)]).map(own)
     renumbered = [
         output._replace(gain=None if output.gain is None else own(output.gain), points=output.points.map(own))
         for _, output in outputs
     ]
-    sweep = Sweep(term.factors, tuple(renumbered), term.pairs, term.mean)
+    sweep = Sweep(term.factors, tuple(renumbered), term.pairs, term.mean, peaks=None if peaks is None else own(peaks))
     if halved:
         sweep = sweep._replace(pairs="half" if term.pairs == "all" else "upper")
     targets = tuple([target for target, _ in outputs])
-    return Job(sweep, tuple(slots), targets, term.coefficient * (2 if halved else 1))
+    job = Job(sweep, tuple(slots), targets, term.coefficient * (2 if halved else 1))
+    if not shifts:
+        return job
+    sides = tuple([shift.x for shift in shifts]), tuple([shift.y for shift in shifts])
+    return replace(job, sweep=sweep._replace(shifts=(len(slots), len(slots) + 1)), shifts=sides)

@@ -80,6 +80,7 @@ class TensorWriter(Writer):
             (profile.family, len(profile.rates), first.x_offset, others) == ("exp", 1, None, [])
             and pack_key(first) in self.distances
             and self.variant.dtype is torch.float32
+            and not self.sweep.has_envelope
             and {output.reduction for output in self.sweep.outputs} - {"total"} == {"gaps"}
         )
 
@@ -198,12 +199,12 @@ class TensorWriter(Writer):
             limit += f" - {min(radii)!r} / {self.rate([*self.scalars(key.metric), self._unit(key)])}"
         return self.before.let("limit", f'tl.where(inside, {limit}, -float("inf"))')
 
-    def _if_accurate(self, value: str, otherwise: str) -> str:
+    def if_accurate(self, value: str, otherwise: str) -> str:
         return f"tl.where(accurate, {value}, {otherwise})" if self.distances else value
 
     def row_sums(self, name: str, tile: str) -> str:
         sums = super().row_sums(name, tile)
-        return self._if_accurate(f"{sums} * {self._unshift}" if self.shifts_exponents else sums, "0.0")
+        return self.if_accurate(f"{sums} * {self._unshift}" if self.shifts_exponents else sums, "0.0")
 
     def matrix_mask(self) -> list[str]:
         mask = super().matrix_mask()

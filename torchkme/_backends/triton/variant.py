@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -26,6 +26,7 @@ _REDUCTIONS = {
     "product": "sum_j {w} {y}_j",
     "gaps": "sum_j {w} {metric} ({x}_i - {y}_j)",
     "metric": "sum_ij {w} dq / d{metric}",
+    "peak": "max_j log2({w})",
     "matrix": "{w}, transposed",
     "new_matrix": "{w}, transposed",
 }
@@ -45,6 +46,11 @@ class Variant:
     def is_per_feature(self, metric: int | None) -> bool:
         return metric is not None and self.widths[metric] > 0
 
+    def for_peaks(self) -> "Variant":
+        """With the peaks of the first output's weights as its only output."""
+        peak = self.sweep.outputs[0]._replace(reduction="peak")
+        return replace(self, sweep=self.sweep._replace(outputs=(peak,)))
+
     @cached_property
     def operand_names(self) -> list[str]:
         """By slot. An operand is named for the first role that it plays: x, y, metric, x2 and so on."""
@@ -52,9 +58,10 @@ class Variant:
         uses = [use for factor in sweep.factors for use in factor.roles()]
         uses += [("gain", output.gain) for output in sweep.outputs]
         uses += [("vectors", output.points.y) for output in sweep.outputs]
-        uses.append(("origin", sweep.origin))
-        first_roles = [next(role for role, used in uses if used == slot) for slot in range(len(self.widths))]
-        return numbered(first_roles)
+        uses += [("origin", sweep.origin), ("peaks", sweep.peaks)]
+        uses += zip(("row_shift", "column_shift"), sweep.shifts or (), strict=False)
+        first_roles = {slot: role for role, slot in reversed(uses)}
+        return numbered(first_roles.get(slot, "unused") for slot in range(len(self.widths)))
 
     @cached_property
     def output_names(self) -> list[str]:
@@ -84,7 +91,12 @@ class Variant:
             if output.multiple != 1 or not weights:
                 weights.insert(0, str(output.multiple))
             names = {"metric": "", **self._names_in(output.points)}
-            lines.append(f"{name}_out += {_REDUCTIONS[output.reduction].format(w=' '.join(weights), **names)}")
+            if self.sweep.shifts:
+                weights.append("2^(-row_shift_i - column_shift_j)")
+            if self.sweep.peaks is not None and output.reduction != "peak":
+                weights.append("2^-peaks_i")
+            verb = "max=" if output.reduction == "peak" else "+="
+            lines.append(f"{name}_out {verb} {_REDUCTIONS[output.reduction].format(w=' '.join(weights), **names)}")
         return lines
 
     def _names_in(self, factor: Factor) -> dict[str, str]:

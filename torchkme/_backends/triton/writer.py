@@ -1,11 +1,13 @@
 """What the source of every sweep shares: the program's place, narrow operands, weights and row-wise sums."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from torchkme._backends import profiles
+from torchkme._backends.profiles import Profile
 from torchkme._backends.terms import X_SIDE, Y_SIDE, Factor
 from torchkme._backends.triton import functions
 from torchkme._backends.triton.code import Code, Parameter, jit
@@ -41,6 +43,7 @@ class Writer:
         self.masked = True  # whether the tile at hand may pass the last column or meet the diagonal
         self.parameters = self._common_parameters()
         self._sums: dict[str, tuple[str, str]] = {}
+        self._peak = ""
         self._locate(parts)
 
     def kernel(self) -> Any:
@@ -189,11 +192,22 @@ class Writer:
         return self.before.let("rate", f"({product}).to({self.real})")
 
     def multiplied(self, tile: str, multipliers: Sequence[str]) -> str:
-        return self.loop.let("z", f"{tile} * {self.rate(multipliers)}") if multipliers else tile
+        if not multipliers:
+            return tile
+        rate = self.rate(multipliers)
+        return self.loop.let(
+            "z", f"helpers.rounded_product({tile}, {rate})" if self.sweep.has_envelope else f"{tile} * {rate}"
+        )
 
-    def profile_input(self, factor: Factor) -> str:
-        multipliers, rate = self.scalars(factor.metric), functions.leading_rate(profiles.decode(factor.profile))
-        return self.argument(factor, multipliers if rate == 1 else [*multipliers, repr(rate)])
+    def _gives_up_its_tail(self, factor: Factor) -> bool:
+        return self.sweep.has_envelope and factor.decays()
+
+    def _profile_and_input(self, factor: Factor) -> tuple[Profile, str]:
+        profile = profiles.decode(factor.profile)
+        if self._gives_up_its_tail(factor):
+            profile = functions.slowest_first(profile)
+        multipliers, rate = self.scalars(factor.metric), functions.leading_rate(profile)
+        return profile, self.argument(factor, multipliers if rate == 1 else [*multipliers, repr(rate)])
 
     def _part(self, part: Part) -> tuple[float, str | None]:
         """A constant, and the tile that it multiplies; None stands for all ones."""
@@ -206,7 +220,10 @@ class Writer:
             return 1.0, q
         if kind in ("cos", "sin"):
             return 1.0, functions.wave(self.loop, kind, self.argument(factor), self.variant.dtype)
-        profile, z = profiles.decode(factor.profile), self.profile_input(factor)
+        profile, z = self._profile_and_input(factor)
+        if self._gives_up_its_tail(factor):
+            wanted = profile.derivative() if kind == "slope" else profile
+            return functions.remainder(self.loop, wanted, z, profile, self.variant.dtype)
         if kind == "slope":
             return functions.evaluate(self.loop, profile.derivative(), z)
         constant, tile = functions.evaluate(self.loop, profile, z)
@@ -228,14 +245,42 @@ class Writer:
             constant *= multiple
             if tile:
                 tiles.append(tile)
-        tile = self.loop.let(f"{name}_weights", " * ".join(sorted(tiles)) or f"tl.full({self.tile}, 1, {self.real})")
+        tiles.sort()  # so that equal products are computed once
+        if output.reduction == "peak":
+            others = f" + helpers.rough_log2({' * '.join(tiles)})" if tiles else ""
+            tile, nothing = self.loop.let("log_weights", self._exponent() + others), '-float("inf")'
+        else:
+            if self.sweep.has_envelope:
+                tiles.append(self._envelope(output))
+            ones = f"tl.full({self.tile}, 1, {self.real})"
+            tile, nothing = self.loop.let(f"{name}_weights", " * ".join(tiles) or ones), "0.0"
         scalars = self.scalars(output.gain, output.points.metric if output.reduction == "gaps" else None)
         scale = self.before.let(f"{name}_scale", " * ".join([functions.times("scale", constant), *scalars]))
         if self.masked:
             if self.sweep.pairs == "half":
                 tile = f"tl.where({self.pairs_where('==')}, {tile} * 0.5, {tile})"
-            tile = self.loop.let(f"{name}_masked", f"tl.where({self.kept_pairs()}, {tile}, 0.0)")
+            tile = self.loop.let(f"{name}_masked", f"tl.where({self.kept_pairs()}, {tile}, {nothing})")
         return tile, scale
+
+    def _exponent(self) -> str:
+        """The tile of the envelope's base-2 logarithm, before any peaks."""
+        decaying = filter(self._gives_up_its_tail, self.sweep.factors)
+        tails = [functions.tail_exponent(self.loop, *self._profile_and_input(factor)) for factor in decaying]
+        exponent = " + ".join(tails) or f"tl.full({self.tile}, 0, {self.real})"
+        if self.sweep.shifts:
+            of_rows, of_columns = self.sweep.shifts
+            exponent += f" - {self.row(of_rows, 0)} - {self.column(of_columns, 0)}"
+        return self.loop.let("exponent", exponent)
+
+    def _envelope(self, output: Output) -> str:
+        exponent = self._exponent()
+        if self.sweep.peaks is not None:
+            exponent += f" - {self.row(self.sweep.peaks, 0)}"
+        # A term that is multiplied by 0 may lie far above the others, and its sums must not overflow.
+        is_absent = " * ".join(["scale", *self.scalars(output.gain)]) + " == 0"
+        largest = round(0.92 * math.log2(torch.finfo(self.variant.dtype).max), 1)
+        cap = self.before.let("cap", f'tl.where({is_absent}, -float("inf"), {largest}).to({self.real})')
+        return self.loop.let("envelope", f"helpers.envelope({exponent}, {cap})")
 
     def kept_pairs(self) -> str:
         """The mask of the tile's pairs that the sweep covers."""
@@ -256,6 +301,8 @@ class Writer:
         output = self.sweep.outputs[index]
         if output.is_matrix:
             return self.write_matrix(index, tile, scale)
+        if output.reduction == "peak":
+            return self._raise_peaks(tile, scale)
         for k in range(self.variant.output_width(output)):
             name = self.outputs[index] if self.is_plain_sum(output) else f"{self.outputs[index]}_k{k}"
             is_new = name not in self._sums
@@ -290,6 +337,18 @@ class Writer:
             self.add_to(self.after, index, str(k), f"tl.sum(tl.where(inside, {result}, 0.0), 0)")
         else:
             self.add_to(self.after, index, f"rows * {self.output_width(output)} + {k}", result, "inside")
+
+    def if_accurate(self, value: str, otherwise: str) -> str:
+        """For a regime that may leave a tile to the repair."""
+        return value
+
+    def _raise_peaks(self, tile: str, scale: str) -> None:
+        if not self._peak:
+            self._peak = self.before.variable("peak", f'tl.full(({self.shape.rows},), -float("inf"), {self.real})')
+            scaled = f"{self._peak} + helpers.rough_log2({self.narrowed(scale)})"
+            self.after.add(f"helpers.raise_to(peak_out + rows, {scaled}, inside)")
+        raised = f"tl.maximum({self._peak}, tl.max({tile}, {self.column_axis}))"
+        self.loop.add(f"{self._peak} = {self.if_accurate(raised, self._peak)}")
 
     def matrix_mask(self) -> list[str]:
         return [self.by_row("inside"), self.by_column("present")] if self.masked else [self.by_row("inside")]
