@@ -1,4 +1,4 @@
-"""The names of a data frame's columns, by which samples are matched."""
+"""What a converted tensor remembers: a frame's column names, by which samples are matched, and having had no device."""
 
 from typing import TypeAlias
 
@@ -18,6 +18,24 @@ def named(fresh: Tensor, columns: Columns) -> Tensor:
     return fresh
 
 
+def is_portable(values: Tensor) -> bool:
+    """Whether it came straight from a list, array or frame, and so may go to the device of the data beside it."""
+    return getattr(values, "is_portable", False)
+
+
+def portable(fresh: Tensor, flag: bool = True) -> Tensor:
+    if flag:
+        fresh.is_portable = True  # type: ignore[attr-defined]
+    return fresh
+
+
+def settled(values: Tensor) -> Tensor:
+    """No longer portable, for a tensor that is kept."""
+    if is_portable(values):
+        values.is_portable = False  # type: ignore[attr-defined]
+    return values
+
+
 def named_copy(sample: Tensor) -> Tensor:
     """For a result that holds the sample, and must not change if the caller reuses its buffer."""
     return named(sample.clone(), columns_of(sample))
@@ -27,7 +45,7 @@ def in_order(sample: Tensor, columns: Columns, name: str, other: str = "the data
     """The sample with its columns in that order. Without a shared name, they go by position."""
     if columns is None or (places := places_of(columns_of(sample), columns, name, other)) is None:
         return sample
-    return named(sample[:, places], columns)
+    return portable(named(sample[:, places], columns), is_portable(sample))
 
 
 def places_of(own: Columns, wanted: Columns, name: str, other: str) -> list[int] | None:

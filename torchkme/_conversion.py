@@ -18,7 +18,7 @@ _LARGEST_ROUNDING, _LARGEST_SHARE = 1e-3, 1e-5
 
 def converted(values: Any, name: str) -> Tensor:
     """Missing values become NaN, times seconds, and text its codes. A frame's tensor keeps the column names."""
-    if torch.compiler.is_compiling() and isinstance(values, np.ndarray | list | tuple | Number):
+    if torch.compiler.is_compiling() and isinstance(values, (np.ndarray, list, tuple, Number)):
         return torch.as_tensor(values)
     if isinstance(values, np.ndarray | np.generic):
         return _tensor(_numeric(values, name))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torchkme._autograd import is_readable
-from torchkme._columns import columns_of, in_order, named
+from torchkme._columns import columns_of, in_order, is_portable, named, portable
 from torchkme._conversion import converted
 from torchkme._text import check_not_text
 
@@ -26,16 +26,23 @@ def as_tensor(values: ArrayLike | float, name: str = "An argument", labels: bool
     """Tensors pass through; arrays, data frames, lists and numbers are converted. Only ``labels`` may be text."""
     if isinstance(values, Tensor):
         return values
-    return converted(values, name) if labels else check_not_text(converted(values, name), name)
+    tensor = portable(converted(values, name))
+    return tensor if labels else check_not_text(tensor, name)
+
+
+def as_transposed(vectors: ArrayLike) -> Tensor:
+    """The left operand of a matrix product, as a right one."""
+    vectors = as_tensor(vectors)
+    return portable(vectors.transpose(0, -1), is_portable(vectors))
 
 
 def as_sample(values: ArrayLike, name: str, min_rows: int = 1) -> Tensor:
     """A sample as an (n, d) tensor. Integers stay integers, so that kernels can compare them exactly."""
-    sample = values if isinstance(values, Tensor) else converted(values, name)
+    sample = values if isinstance(values, Tensor) else portable(converted(values, name))
     if sample.layout is not torch.strided:
         raise TypeError(f"{name} is sparse, which is not read. Pass {name}.to_dense().")
     if sample.ndim == 1:
-        sample = sample[:, None]
+        sample = portable(sample[:, None], is_portable(sample))
     if sample.ndim != 2:
         raise ValueError(
             f"{name} must have shape (n, d) or (n,), got {tuple(sample.shape)}. Use {name}.flatten(1) if "
@@ -55,8 +62,22 @@ def check_same_device(first: Tensor, second: Tensor, names: tuple[str, str] = ("
         raise ValueError(f"{names[0]} is on {first.device} but {names[1]} is on {second.device}. Move one with .to().")
 
 
+def beside(values: Tensor, data: Tensor, names: tuple[str, str]) -> Tensor:
+    """The values on the data's device. Lists, arrays and frames are moved there; a user's tensor must be there."""
+    if values.device != data.device and is_portable(values):
+        return named(values.to(data.device), columns_of(values))
+    check_same_device(values, data, names)
+    return values
+
+
+def on_one_device(x: Tensor, y: Tensor, names: tuple[str, str] = ("x", "y")) -> tuple[Tensor, Tensor]:
+    """:func:`beside` for two samples, of which either may follow the other."""
+    if x.device == y.device:
+        return x, y
+    return (x, beside(y, x, names[::-1])) if is_portable(y) else (beside(x, y, names), y)
+
+
 def _check_same_size(x: Tensor, y: Tensor, axis: int, names: tuple[str, str]) -> None:
-    check_same_device(x, y, names)
     if x.shape[axis] != y.shape[axis]:
         raise ValueError(
             f"{names[0]} and {names[1]} must have the same number of {('rows', 'columns')[axis]}, "
@@ -68,7 +89,7 @@ def as_comparable(
     x: ArrayLike, y: ArrayLike, names: tuple[str, str] = ("x", "y"), min_rows: int = 1
 ) -> tuple[Tensor, Tensor]:
     """Two samples from one space: the same columns, device and dtype."""
-    x, y = as_sample(x, names[0], min_rows), as_sample(y, names[1], min_rows)
+    x, y = on_one_device(as_sample(x, names[0], min_rows), as_sample(y, names[1], min_rows), names)
     if (columns := columns_of(x)) is not None:
         y = in_order(y, columns, names[1], names[0])
     _check_same_size(x, y, 1, names)
@@ -91,14 +112,16 @@ def as_all_comparable(samples: Sequence[ArrayLike], name: str) -> list[Tensor]:
 
 
 def _cast(sample: Tensor, dtype: torch.dtype) -> Tensor:
-    return sample if sample.dtype == dtype else named(sample.to(dtype), columns_of(sample))
+    if sample.dtype == dtype:
+        return sample
+    return portable(named(sample.to(dtype), columns_of(sample)), is_portable(sample))
 
 
 def as_paired(
     x: ArrayLike, y: ArrayLike, names: tuple[str, str] = ("x", "y"), min_rows: int = 1
 ) -> tuple[Tensor, Tensor]:
     """Two variables observed together: the same rows and device."""
-    x, y = as_sample(x, names[0], min_rows), as_sample(y, names[1], min_rows)
+    x, y = on_one_device(as_sample(x, names[0], min_rows), as_sample(y, names[1], min_rows), names)
     _check_same_size(x, y, 0, names)
     return x, y
 
@@ -106,13 +129,17 @@ def as_paired(
 def as_all_paired(variables: Sequence[ArrayLike], names: Sequence[str]) -> list[Tensor]:
     """:func:`as_paired` for any number of variables."""
     samples = [as_sample(variable, name) for variable, name in zip(variables, names, strict=True)]
-    for index in range(1, len(samples)):
-        _check_same_size(samples[0], samples[index], 0, (names[0], names[index]))
+    anchor = ([index for index, sample in enumerate(samples) if not is_portable(sample)] or [0])[0]
+    for index, name in enumerate(names):
+        samples[index] = beside(samples[index], samples[anchor], (name, names[anchor]))
+        _check_same_size(samples[0], samples[index], 0, (names[0], name))
     return samples
 
 
 def as_floating(values: Tensor) -> Tensor:
-    return values if values.is_floating_point() else values.to(_holding(check_not_text(values)))
+    if values.is_floating_point():
+        return values
+    return portable(values.to(_holding(check_not_text(values))), is_portable(values))
 
 
 def as_all_floating(samples: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -167,13 +194,13 @@ def to_widest(tensor: Tensor) -> Tensor:
 
 
 def on_device(parameter: Tensor, device: torch.device) -> Tensor:
-    """A kernel parameter beside its data. Scalars travel as launch arguments, which needs no sync."""
+    """A kernel parameter beside its data. Nothing waits for a GPU: scalars travel as launch arguments."""
     if parameter.device == device:
         return parameter
     dtype = widest_dtype(device)
     if parameter.ndim == 0 and parameter.is_cpu:
         return torch.ones((), dtype=dtype, device=device) * parameter.to(dtype)
-    return parameter.to(device, dtype)
+    return parameter.to(device, dtype, non_blocking=parameter.is_cpu)
 
 
 class Weights(NamedTuple):
@@ -195,8 +222,7 @@ def as_weights(weights: ArrayLike | None, sample: Any, name: str, min_rows: int 
         raise ValueError(
             f"{name} must hold one weight per row, shape ({sample.shape[0]},), got {tuple(weights.shape)}."
         )
-    check_same_device(weights, sample, (name, "its sample"))
-    weights = weights.to(working_dtype(weights, sample))
+    weights = beside(weights, sample, (name, "its sample")).to(working_dtype(weights, sample))
     present, is_empty = weights.bool(), None
     if not (is_readable(weights) and weights.min().item() > 0):
         is_negative = (weights < 0).any()

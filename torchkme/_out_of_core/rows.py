@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchkme._columns import Columns, columns_of, places_of
+from torchkme._columns import Columns, columns_of, is_portable, places_of
 from torchkme._conversion import is_loader
 from torchkme._inputs import ArrayLike, as_comparable, as_sample, check_finite, check_same_device
 from torchkme._text import is_text
@@ -26,6 +26,8 @@ class Rows:
         self.name = name
         self.columns: Columns = None
         self.source: Any = values
+        self._is_portable = not isinstance(values, Tensor) or is_portable(values)
+        self._device: torch.device | None = None
         if isinstance(values, np.ndarray):
             as_sample(torch.empty(values.shape, device="meta"), name, min_rows)  # checks the shape alone
         else:
@@ -37,7 +39,7 @@ class Rows:
         return len(self.source)
 
     def __getitem__(self, rows: slice | np.ndarray) -> Tensor:
-        return as_sample(self.source[rows], self.name, 0)
+        return as_sample(self.source[rows], self.name, 0).to(self._device)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -51,6 +53,11 @@ class Rows:
         """Puts a frame's columns in that order."""
         if (places := places_of(self.columns, columns, self.name, other)) is not None:
             self.source, self.head, self.columns = self.source[:, places], self.head[:, places], columns
+
+    def follow(self, other: "Rows") -> None:
+        """A list, array or frame is read to the device of the tensor beside it."""
+        if self._is_portable and self.device != other.device:
+            self._device, self.head = other.device, self.head.to(other.device)
 
     def chunk_rows(self, device: torch.device) -> int:
         """How many rows to handle at once on that device."""
@@ -90,6 +97,8 @@ def spans(count: int, size: int) -> list[slice]:
 
 def check_alike(x: Rows, y: Rows, axis: int) -> None:
     """The same device, and as many rows (axis 0) or columns (axis 1)."""
+    x.follow(y)
+    y.follow(x)
     check_same_device(x.head, y.head)
     if axis == 1:
         y.order_as(x.columns, x.name)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchkme._columns import columns_of, named, places_of
+from torchkme._columns import columns_of, named, places_of, settled
 from torchkme._inputs import (
     ArrayLike,
     as_comparable,
@@ -16,6 +16,7 @@ from torchkme._inputs import (
     check_finite,
     check_fits,
     check_same_device,
+    on_one_device,
     widest_dtype,
     without_half,
     working_dtype,
@@ -65,7 +66,8 @@ class Embedding(Element):
             raise ValueError(
                 f"weights must be real, of shape ({n},) or (batch, {n}), got {weights.dtype} {tuple(weights.shape)}."
             )
-        check_same_device(weights, self.atoms, ("weights", "atoms"))
+        weights, atoms = on_one_device(weights, self.atoms, ("weights", "atoms"))
+        self.atoms = settled(atoms)  # they must stay with their weights
         self._weights = weights.to(working_dtype(weights, self.atoms))
         present = weights.reshape(-1, n).any(0) if is_weighted and not kernel.is_resolved else None
         self.kernel = resolved(kernel, self.atoms, present=present)

@@ -6,7 +6,7 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from torchkme._inputs import ArrayLike, as_tensor, check_same_device, working_dtype
+from torchkme._inputs import ArrayLike, as_tensor, beside, working_dtype
 from torchkme._text import check_not_text
 from torchkme.embedding._element import Element
 
@@ -29,8 +29,7 @@ def values_at(atoms: Tensor, function: Observable | None, name: str) -> Tensor:
         values = values.movedim(-1, 0)
     if values.shape[:1] != atoms.shape[:1]:
         raise ValueError(f"{name} must give one row for each of the {len(atoms)} atoms, got {tuple(values.shape)}.")
-    check_same_device(values, atoms, (name, "the atoms"))
-    return values
+    return beside(values, atoms, (name, "the atoms"))
 
 
 def scalars_at(atoms: Tensor, function: Observable, name: str) -> Tensor:

@@ -14,8 +14,9 @@ from torchkme._inputs import (
     ArrayLike,
     as_floating,
     as_tensor,
+    as_transposed,
+    beside,
     check_fits,
-    check_same_device,
     on_device,
     to_widest,
     working_dtype,
@@ -91,7 +92,7 @@ class LazyGram:
         return result[..., 0] if vectors.ndim == 1 else result
 
     def __rmatmul__(self, vectors: ArrayLike) -> Tensor:
-        return (self.T @ as_tensor(vectors).transpose(0, -1)).transpose(0, -1)
+        return (self.T @ as_transposed(vectors)).transpose(0, -1)
 
     def bilinear(self, left: ArrayLike, right: ArrayLike | None = None) -> Tensor:
         """``left' K right`` (its trace, for several columns), in one sweep with its gradients.
@@ -409,14 +410,13 @@ class LazyGram:
         points = first.y if dim else first.x
         if not isinstance(points, Tensor):
             return given
-        vectors, size = as_tensor(given), points.shape[-2]
+        vectors, size = beside(as_tensor(given), points, ("the vector", "the matrix")), points.shape[-2]
         columns = vectors[:, None] if vectors.ndim == 1 else vectors
         if columns.shape[:-1] != points.shape[:-1] or vectors.is_complex():
             raise ValueError(
                 f"A matrix of shape {tuple(self.shape)} takes real vectors of shape ({size},) or ({size}, c), "
                 f"got {vectors.dtype} of shape {tuple(vectors.shape)}."
             )
-        check_same_device(vectors, points, ("the vector", "the matrix"))
         return columns if columns.is_floating_point() else columns.to(self.dtype)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torchkme._autograd import constant_when_compiled, is_readable
 from torchkme._backends.profiles import IDENTITY, decode
 from torchkme._backends.terms import Factor, Term, Terms
-from torchkme._inputs import ArrayLike, as_tensor, to_widest
+from torchkme._inputs import ArrayLike, as_tensor, as_transposed, to_widest
 from torchkme.gram._algebra import scaled, shifted
 
 if TYPE_CHECKING:
@@ -64,7 +64,7 @@ class NormalizedGram:
         return means.squeeze(1) if vectors.ndim == 1 else means
 
     def __rmatmul__(self, vectors: ArrayLike) -> Tensor:
-        return self.T.__matmul__(as_tensor(vectors).transpose(0, -1)).transpose(0, -1)
+        return self.T.__matmul__(as_transposed(vectors)).transpose(0, -1)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(type(self.matrix), name):

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torchkme._autograd import carries_gradient, is_recomputing
+from torchkme._autograd import carries_gradient, is_recomputing, is_transformed
 from torchkme._inputs import on_device
 from torchkme._state import Stateful
 
@@ -39,12 +39,20 @@ class RunningMedian(Stateful):
         if is_recomputing():
             self._check_is_latest(constant)
         else:
+            self._follow(constant.device)
             moved = self.current(constant).lerp(constant, MOMENTUM)
             # A batch that overflowed is skipped by GradScaler, and must leave no trace here either.
             self.median.copy_(torch.where(moved.isfinite(), moved, on_device(self.median, moved.device)))
             self.latest.copy_(constant)
         average = self.current(constant)
         return average * (batch_median / constant) if carries_gradient(batch_median) else average
+
+    def _follow(self, device: torch.device) -> None:
+        """An average that stayed on the CPU would wait for the device at every step."""
+        if self.median.is_cpu and device.type != "cpu" and not is_transformed():
+            with torch.inference_mode(False):
+                self.median = self.median.to(device, non_blocking=True)
+                self.latest = self.latest.to(device, non_blocking=True)
 
     def _check_is_latest(self, batch_median: Tensor) -> None:
         if not self.latest.allclose(batch_median.to(self.latest), rtol=0, atol=0, equal_nan=True):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchkme._autograd import is_transformed
 from torchkme._columns import Columns, columns_of, in_order
-from torchkme._inputs import ArrayLike, as_floating, as_sample, as_tensor, check_same_device
+from torchkme._inputs import ArrayLike, as_floating, as_sample, as_tensor, on_one_device
 from torchkme.gram import Group, reducer_for
 from torchkme.kernels import Kernel, stein_gram
 from torchkme.kernels._arguments import check_order, kernel_or_default
@@ -59,7 +59,7 @@ def points_and_scores(x: ArrayLike, score: PointFunction | ArrayLike) -> tuple[T
             f"score must give one gradient per row, of the shape {tuple(x.shape)} of x, got {tuple(scores.shape)}. "
             "For a log-density, use torchkme.nn.KSDLoss(log_density=...)."
         )
-    check_same_device(points, gradients, ("x", "score"))
+    points, gradients = on_one_device(points, gradients, ("x", "score"))
     return points, gradients, columns
 
 
