@@ -91,6 +91,14 @@ def homogeneous_power(text: str) -> float:
     return profile.power if profile.family == "power" and profile.offset == 0 else 0
 
 
+@constant_when_compiled
+def falls_from_one(text: str) -> bool:
+    """Whether f falls from 1 to 0, as the profiles of the built-in radial kernels do."""
+    profile = decode(text)
+    falls = {"exp": True, "power": profile.power < 0 < profile.offset, "matern": profile.power > 0}[profile.family]
+    return falls and min(profile.weights) > 0 and abs(sum(profile.weights) * profile.matern_form()[0][0] - 1) < 1e-9
+
+
 IDENTITY = Profile("power", 1.0).encode()
 # Between whole-numbered points q is 0 or at least 1, and there this underflows to exactly 0.
 INDICATOR = Profile("exp", rates=(1000.0,)).encode()

@@ -4,12 +4,16 @@ from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from torchkme._backends.terms import Term, Terms
+from torchkme._backends.profiles import falls_from_one
+from torchkme._backends.terms import Term, Terms, points_of
 from torchkme._inputs import to_widest, working_dtype
-from torchkme.gram._algebra import mapped, offset_factor, once_each, restricted
+from torchkme.gram._algebra import mapped, offset_factor, once_each, restricted, scaled
 from torchkme.gram._reductions import Reducer
+
+_LEAST_LEVEL = 1e-20  # for a matrix of zeros
 
 
 class Centring(NamedTuple):
@@ -53,11 +57,12 @@ def centred(terms: Terms, weights: Tensor | None, distinct: bool, reducer: Reduc
             if not distinct and term.factors[0].is_linear(through_origin=True):
                 result += (term,)
                 continue
-        elif not _tiles_can_centre(term):
+        elif not (_tiles_can_centre(term) or _can_telescope(term)):
             (term,) = mapped((term,), to_widest)
         rows, columns = _offsets_of(Term(term.factors, pairs=term.pairs), weights, distinct, reducer)
-        result += less_offsets(term, rows, columns)
-        offsets += (rows, columns)
+        parts = _telescoped(term, rows, columns, weights) if _can_telescope(term) else less_offsets(term, rows, columns)
+        result += parts
+        offsets += (parts[-1].factors[-1].x_offset, parts[-1].factors[-1].y_offset)
     return restricted(result, "distinct") if distinct else result, offsets
 
 
@@ -70,6 +75,37 @@ def less_offsets(term: Term, rows: Tensor, columns: Tensor) -> Terms:
 
 def _tiles_can_centre(term: Term) -> bool:
     return len(term.factors) == 1 and term.pairs == "all" and term.factors[0].x_offset is None
+
+
+def _can_telescope(term: Term) -> bool:
+    """Whether it is a float32 product of factors that fall from 1 to 0. In float64, two terms may simply cancel."""
+    is_falling = all(
+        f.argument == "distance" and f.x_offset is None and falls_from_one(f.profile) for f in term.factors
+    )
+    is_product = len(term.factors) > 1 and term.pairs == "all"
+    return is_product and is_falling and working_dtype(*points_of((term,))) is torch.float32
+
+
+def _telescoped(term: Term, rows: Tensor, columns: Tensor, weights: Tensor | None) -> Terms:
+    """``F G H - a - b = (F - c) G H + c (G - 1) H + c (H - a / c - b / c)``, whose offsets tiles can subtract.
+
+    With c the mean entry, each part is about as small as the whole, whether the entries are near 0 or near 1.
+    """
+    level = 2 * (rows.mean() if weights is None else (rows * weights).sum()).detach() + _LEAST_LEVEL
+    parts: Terms = ()
+    for index, factor in enumerate(term.factors):
+        if index == len(term.factors) - 1:
+            change = once_each(lambda offsets: offsets / level)
+        else:
+            change = once_each(partial(_filled, value=0.5 if index else level / 2))
+        first = factor._replace(x_offset=change(rows), y_offset=change(columns))
+        part = (term._replace(factors=(first, *term.factors[index + 1 :])),)
+        parts += scaled(part, level) if index else part
+    return parts
+
+
+def _filled(column: Tensor, value: Tensor | float) -> Tensor:
+    return column.new_zeros(column.shape[0], 1) + value
 
 
 def _offsets_of(term: Term, weights: Tensor | None, distinct: bool, reducer: Reducer) -> tuple[Tensor, Tensor]:

@@ -75,6 +75,12 @@ class LazyGram:
         return all(term.is_symmetric() for term in self.terms)
 
     @property
+    def is_radial(self) -> bool:
+        """Whether it is one function of the distance, with no multiplier."""
+        (first, *others), gain = self.terms[0].factors, self.terms[0].gain
+        return len(self.terms) == 1 and not others and gain is None and first.argument == "distance"
+
+    @property
     def T(self) -> "LazyGram":
         return self._with(tuple([term.transposed() for term in self.terms]), self.positive_definite)
 
@@ -265,7 +271,7 @@ class LazyGram:
     def centered(self, weights: ArrayLike | None = None, *, distinct: bool = False) -> "LazyGram":
         """The matrix less its row and column means, ``H K H``. It takes one sweep for the means.
 
-        For a product of kernels the result is float64, in which its parts can cancel.
+        For a product with a kernel that is not radial, the result is float64, in which its parts can cancel.
 
         Args:
             weights: The means are under these probabilities, one for each row of a square matrix.
@@ -291,11 +297,14 @@ class LazyGram:
             return self._with(less_offsets(matrix.terms[0], cast(rows), cast(columns)))
         return self._with((*matrix.terms, Term((algebra.offset_factor(cast(rows), cast(columns)),))))
 
+    def less_level(self, level: Tensor) -> "LazyGram":
+        """A square matrix less a scalar, in the dtype of :meth:`centrable`."""
+        half = self.terms[0].factors[0].x.new_zeros(self.shape[0], 1).to(self.dtype) + level / 2
+        return self.less_offsets(half, half)
+
     def centrable(self) -> "LazyGram":
         """The matrix in a dtype that survives centring: as it is for one function of the distance, else float64."""
-        (first, *others), gain = self.terms[0].factors, self.terms[0].gain
-        is_radial = len(self.terms) == 1 and not others and gain is None and first.argument == "distance"
-        return self if is_radial else self.widened()
+        return self if self.is_radial else self.widened()
 
     def in_own_units(self) -> tuple["LazyGram", Tensor | float]:
         """The matrix over a constant that keeps its squares within float32's range, and that constant."""

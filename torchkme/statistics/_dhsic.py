@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from functools import reduce
 from operator import mul
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from torchkme._inputs import ArrayLike, as_all_paired
@@ -11,6 +13,10 @@ from torchkme.gram import Group, LazyGram, fused, reducer_for
 from torchkme.kernels import Kernel
 from torchkme.kernels._arguments import kernel_or_default
 from torchkme.statistics._hsic import hsic
+
+# Float32 takes a sweep for each pair of variables, and more steps than a small batch can repay.
+_MOST_VARIABLES, _FEWEST_ROWS = 4, 128
+_LEVEL_ROWS = 32
 
 
 @fused
@@ -20,6 +26,32 @@ def _dhsic(*grams: LazyGram) -> Tensor:
     marginals = reduce(mul, [column.mean() for column in means])
     distance: Tensor = reduce(mul, wide).mean() + marginals - 2 * reduce(mul, means).mean()
     return distance
+
+
+@fused
+def _dhsic_about_levels(*grams: LazyGram) -> Tensor:
+    """The same for float32. Each matrix is a constant level plus deviations, and what would cancel is left out."""
+    levels = [K.detach()[:_LEVEL_ROWS, :_LEVEL_ROWS].mean() for K in grams]
+    deviations = [K.less_level(level) for K, level in zip(grams, levels, strict=True)]
+    means = [D.mean(1, keepdim=True) for D in deviations]
+    joint, mixed = _interactions(levels, deviations, grams), _interactions(levels, means)
+    marginals = _interactions(levels, [column.mean() for column in means])
+    distance: Tensor = joint.mean() + marginals - 2 * mixed.mean()
+    return distance
+
+
+def _interactions(levels: Sequence[Tensor], deviations: Sequence[Any], grams: Sequence[LazyGram] = ()) -> Any:
+    """The product of the sums of a level and a deviation, less its parts with one deviation or none.
+
+    The deviations are tensors, or lazy matrices whose sums with their levels are the ``grams``.
+    """
+    wholes = grams or [deviation + level for deviation, level in zip(deviations, levels, strict=True)]
+    scaled = LazyGram.scaled if grams else mul
+    none, one, more = levels[0], deviations[0], None
+    for level, deviation, whole in zip(levels[1:], deviations[1:], wholes[1:], strict=True):
+        more = one * deviation if more is None else more * whole + one * deviation
+        none, one = none * level, scaled(one, level) + scaled(deviation, none)
+    return more
 
 
 def dhsic(
@@ -61,7 +93,9 @@ def dhsic(
         variables = reducer.gather(**dict(zip(names, variables, strict=True)))
     samples = as_all_paired(variables, names)
     grams = [kernel.gram(sample, None, reducer) for kernel, sample in zip(chosen, samples, strict=True)]
-    return _dhsic(*grams, nonnegative=True)
+    is_narrow = all(K.is_radial and K.dtype is torch.float32 for K in grams)
+    pays = len(grams) <= _MOST_VARIABLES and len(samples[0]) >= _FEWEST_ROWS
+    return (_dhsic_about_levels if is_narrow and pays else _dhsic)(*grams, nonnegative=True)
 
 
 def _one_each(kernels: Sequence[Kernel | None] | Kernel | None, count: int) -> list[Kernel]:
