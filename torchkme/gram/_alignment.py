@@ -40,7 +40,7 @@ def centred_products(left: Sequence[LazyGram], right: Sequence[LazyGram] | None,
     """
     grams, split = [*left, *(right or ())], None if right is None else len(left)
     n, widths = grams[0].shape[0], [gram.terms[0].factors[0].x.shape[1] for gram in grams]
-    if all(map(_is_linear, grams)) and sum(widths) < n:
+    if all(gram.is_linear for gram in grams) and sum(widths) < n:
         return _from_moments([gram.centered(distinct=distinct) for gram in grams], split)
     products, rows, levels = _sums([_near_origin(gram) for gram in grams], split, distinct)
     totals = rows.sum(1, keepdim=True)
@@ -52,11 +52,6 @@ def centred_products(left: Sequence[LazyGram], right: Sequence[LazyGram] | None,
     noise = (n * eps * levels) ** 2 + 64 * torch.finfo(squares.dtype).eps * products[1]
     kept = (squares <= noise).logical_not()
     return InnerProducts(between * kept[:split, None] * kept[split:], *_halves(squares * kept, split))
-
-
-def _is_linear(gram: LazyGram) -> bool:
-    factors = [factor for term in gram.terms for factor in term.factors]
-    return len(factors) == 1 and factors[0].is_linear(through_origin=True)
 
 
 def _from_moments(centred: Sequence[LazyGram], split: int | None) -> InnerProducts:
@@ -71,7 +66,7 @@ def _from_moments(centred: Sequence[LazyGram], split: int | None) -> InnerProduc
 def _near_origin(gram: LazyGram) -> LazyGram:
     """A matrix that centres to the same. A few rows can show that the pass which moves the points is needless."""
     points = gram.terms[0].factors[0].x
-    if _is_linear(gram) and is_readable(points):
+    if gram.is_linear and is_readable(points):
         few = points.detach()[:_SAMPLED_ROWS].float()
         if 4 * torch.dist(few, few[0]).item() > torch.linalg.vector_norm(few).item():
             return gram

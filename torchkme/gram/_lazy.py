@@ -81,6 +81,12 @@ class LazyGram:
         return len(self.terms) == 1 and not others and gain is None and first.argument == "distance"
 
     @property
+    def is_linear(self) -> bool:
+        """Whether it is a multiple of ``x[i] . y[j]``."""
+        first, *others = self.terms[0].factors
+        return len(self.terms) == 1 and not others and first.is_linear(through_origin=True)
+
+    @property
     def T(self) -> "LazyGram":
         return self._with(tuple([term.transposed() for term in self.terms]), self.positive_definite)
 
@@ -198,9 +204,7 @@ class LazyGram:
 
     def centers_to_rounding(self) -> Tensor | bool:
         """Whether all rows have the same point, so that :meth:`centered` leaves rounding in place of zeros."""
-        if len(self.terms) == len(self.terms[0].factors) == 1 and self.terms[0].factors[0].is_linear(
-            through_origin=True
-        ):
+        if self.is_linear:
             return False  # its points are centred, and exactly
         points = [factor.x.detach() for term in self.terms for factor in term.factors]
         constant: Tensor = reduce(and_, [rows.eq(rows[:1]).all() for rows in points])

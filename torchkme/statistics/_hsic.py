@@ -4,14 +4,16 @@ import torch
 from torch import Tensor
 
 from torchkme._inputs import ArrayLike, as_paired, as_weights
-from torchkme.gram import Group, LazyGram, Total, fused, reducer_for
+from torchkme.gram import Group, LazyGram, Total, for_differences, fused, reducer_for
 from torchkme.kernels import Kernel
 from torchkme.kernels._arguments import kernel_or_default
 
 
 @fused
 def _hsic(K: LazyGram, L: LazyGram, p: Tensor | None) -> Total:
-    return (K.centered(p) * L.centered(p)).average(p, p)
+    # Centring one of the two is enough. Only linear kernels gain by that, and lose no digits.
+    left = for_differences(K, weights=p)[0] if K.is_linear and L.is_linear else K.centered(p)
+    return (left * L.centered(p)).average(p, p)
 
 
 @fused
