@@ -48,7 +48,9 @@ def chunked_mmd2(
         A float64 scalar without gradient.
 
     Example:
-        >>> chunked_mmd2(np.load("x.npy", mmap_mode="r"), np.load("y.npy", mmap_mode="r"), device="cuda")
+        >>> np.save("x.npy", np.array([0.0, 1.0]))
+        >>> chunked_mmd2(np.load("x.npy", mmap_mode="r"), [0.0, 1.0, 2.0], Gaussian(1.0))
+        tensor(0.1179, dtype=torch.float64)
     """
     samples = Rows(x, "x", 1 + unbiased), Rows(y, "y", 1 + unbiased)
     check_alike(*samples, axis=1)
@@ -89,7 +91,9 @@ def chunked_hsic(
         x is (n, d) and y is (n, e). The result is a float64 scalar without gradient.
 
     Example:
-        >>> chunked_hsic(np.load("x.npy", mmap_mode="r"), np.load("labels.npy"), kernel_y=Delta(), progress=True)
+        >>> np.save("x.npy", np.array([0.0, 1.0]))
+        >>> chunked_hsic(np.load("x.npy", mmap_mode="r"), ["a", "b"], Gaussian(1.0), Delta())
+        tensor(0.0984, dtype=torch.float64)
     """
     samples = Rows(x, "x", 4 if unbiased else 1), Rows(y, "y", 4 if unbiased else 1)
     check_alike(*samples, axis=0)

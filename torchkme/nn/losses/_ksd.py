@@ -30,8 +30,8 @@ class KSDLoss(Stateful):
         x is (n, d) or (n,). The result is a scalar.
 
     Example:
-        >>> KSDLoss(log_density=lambda x: -x.square().sum(1) / 2, kernel=Gaussian(1.0))(torch.zeros(1, 2))
-        tensor(2.)
+        >>> KSDLoss(log_density=lambda x: -x.square().sum(1) / 2, kernel=Gaussian(1.0))(torch.zeros(1, 2)).item()
+        2.0
     """
 
     def __init__(
