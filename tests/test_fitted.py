@@ -24,6 +24,7 @@ LAYERS = {
     ),
     "machine": lambda kernel, **ridge: nn.KernelMachine(lambda f, y: (f - y).cosh().log(), kernel, **ridge),
     "process": lambda kernel, ridge=0.1: nn.GaussianProcess(kernel, noise=ridge),
+    "learnt process": lambda kernel, ridge=None: nn.GaussianProcess(kernel, noise=ridge),
     "rule": lambda kernel, **ridge: nn.KernelBayesRule(kernel, kernel, **ridge),
     "filter": lambda kernel, **ridge: nn.KernelBayesFilter(kernel, kernel, **ridge),
 }
@@ -89,7 +90,7 @@ def test_a_fit_is_detached_from_its_data_and_kernel(make):
 
 def test_a_context_gives_the_fit_and_stores_nothing(make):
     x, y, x_new = data()
-    layer = make(None)
+    layer = make(Gaussian())
     result = answer(layer, x_new, context=(x, y))
     with pytest.raises(RuntimeError, match="Call fit first"):
         layer(x_new)

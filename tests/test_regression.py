@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from tests import oracle
 from torchkme.features import _landmark_regression
 from torchkme.kernels import Gaussian
-from torchkme.nn import GaussianProcess, KernelMachine, KernelRidge
+from torchkme.nn import ConditionalMeanEmbedding, GaussianProcess, KernelMachine, KernelRidge
 from torchkme.solvers import Cholesky, ConjugateGradient, ConvergenceError, Nystrom
 
 each_centring = pytest.mark.parametrize("center", [True, False])
@@ -178,7 +178,7 @@ def test_gaussian_process_agrees_with_scikit_learn(solver):
     kernel = 4 * gaussian_process.kernels.RBF(0.7)
     theirs = gaussian_process.GaussianProcessRegressor(kernel, alpha=0.09, optimizer=None).fit(x, y)
     mean, covariance = map(torch.from_numpy, theirs.predict(x_new, return_cov=True))
-    ours = GaussianProcess(4 * Gaussian(0.7), noise=0.09, solver=solver()).fit(x, y)(x_new)
+    ours = GaussianProcess(4 * Gaussian(0.7), noise=0.09, center=False, solver=solver()).fit(x, y)(x_new)
     assert_close((ours.mean, ours.variance, ours.covariance), (mean, covariance.diagonal(), covariance))
 
 
@@ -222,3 +222,76 @@ def test_process_values_outlive_changes_to_their_queries():
 def test_named_losses_refuse_several_outputs(loss):
     with pytest.raises(ValueError, match="one y per row"):
         KernelMachine(loss).fit(torch.randn(9, 2), torch.ones(9, 2))
+
+
+def blobs(n, dtype=torch.float64):
+    x = torch.randn(n, 2, dtype=dtype)
+    logits = 3 * torch.stack([x[:, 0], x[:, 1].abs() - 0.5, -x[:, 0]], 1)
+    return x, torch.distributions.Categorical(logits=logits).sample(), logits
+
+
+@each_centring
+@pytest.mark.parametrize("solver", [Cholesky, ConjugateGradient])
+def test_several_classes_agree_with_scikit_learn(center, solver):
+    (x, labels, _), weights = blobs(90), torch.rand(90, dtype=torch.float64)
+    eigenvalues, eigenvectors = torch.linalg.eigh(oracle.gaussian(x, x))
+    features = eigenvectors * eigenvalues.clamp_min(0).sqrt()
+    theirs = linear_model.LogisticRegression(C=1 / 0.09, fit_intercept=center, solver="newton-cg", tol=1e-12)
+    theirs.fit(features, labels, weights / weights.mean())
+    model = KernelMachine("logistic", Gaussian(1.0), ridge=1e-3, center=center, solver=solver())
+    assert_close(model.fit(x, 2 * labels + 3, weights)(x).softmax(1), torch.from_numpy(theirs.predict_proba(features)))
+    assert model.fitted.classes.tolist() == [3, 5, 7] and model.solver.report.iterations <= 12
+    restored = KernelMachine("logistic", Gaussian(1.0))
+    restored.load_state_dict(model.state_dict())
+    assert_close((restored(x), restored.fitted.classes), (model(x), model.fitted.classes))
+
+
+def test_gradients_pass_through_several_classes():
+    def logits(x, bandwidth, ridge):
+        return KernelMachine("logistic", Gaussian(bandwidth), ridge=ridge)(x[:2] + 1, context=(x, torch.arange(9) % 3))
+
+    inputs = [part.double().requires_grad_() for part in (torch.randn(9, 2), *torch.tensor([0.7, 0.05]))]
+    assert torch.autograd.gradcheck(logits, inputs, fast_mode=True)
+
+
+@pytest.mark.parametrize("copies", [1, 2])
+def test_the_machine_tunes_itself_on_raw_columns(copies, device):
+    (x, labels, _), (x_new, _, logits) = ([part.to(device) for part in blobs(n, torch.float32)] for n in (250, 1000))
+    x, x_new = (
+        torch.cat([part, torch.randn_like(part)], 1) * part.new_tensor([1e-3, 1, 1e4, 5]) for part in (x, x_new)
+    )
+    x, labels, chances = x.repeat(copies, 1), labels.repeat(copies), logits.softmax(1)
+    assert (KernelMachine("logistic").fit(x, labels)(x_new).softmax(1) - chances).abs().mean() < 0.06
+    assert (KernelMachine("logistic").fit(x, labels == 1)(x_new).sigmoid() - chances[:, 1]).abs().mean() < 0.08
+
+
+@pytest.mark.parametrize("scale", [1e-3, 1, 1e3])
+def test_huber_tunes_itself_at_any_scale(scale):
+    x, y, x_new = data(200)
+    predictions = KernelMachine("huber").fit(x, scale * (y + 100))(x_new.clamp(-2, 2)) / scale - 100
+    assert (predictions - (2 * x_new[:, 0].clamp(-2, 2)).sin()).square().mean().sqrt() < 0.13
+
+
+THROUGH_A_SOLVE = {
+    "ridge": lambda kernel, x_new, **context: KernelRidge(kernel, ridge=1e-6)(x_new, **context),
+    "iterative": lambda kernel, x_new, **context: KernelRidge(kernel, ridge=1e-6, solver=ConjugateGradient())(
+        x_new, **context
+    ),
+    "landmarks": lambda kernel, x_new, **context: KernelRidge(kernel, ridge=1e-6, solver=Nystrom(25))(x_new, **context),
+    "weights": lambda kernel, x_new, **context: ConditionalMeanEmbedding(kernel, ridge=1e-6)(x_new, **context)([0.0]),
+    "machine": lambda kernel, x_new, **context: KernelMachine("huber", kernel, ridge=1e-6)(x_new, **context),
+    "process": lambda kernel, x_new, **context: GaussianProcess(kernel, noise=2e-4)(x_new, **context).mean,
+}
+
+
+@pytest.mark.parametrize("predict", THROUGH_A_SOLVE.values(), ids=THROUGH_A_SOLVE)
+def test_float32_gradients_keep_their_digits_at_a_tiny_ridge(predict, device):
+    def gradients(dtype):
+        x, y, x_new, bandwidth = inputs = [part.detach().to(dtype).requires_grad_() for part in given]
+        result = predict(Gaussian(bandwidth), x_new, context=(x, y))
+        assert result.dtype == dtype
+        return torch.autograd.grad(result.square().mean(), inputs)
+
+    given = [*data(dtype=torch.float32, device=device), torch.tensor(1.5)]
+    for narrow, wide in zip(gradients(torch.float32), gradients(torch.float64), strict=True):
+        assert (narrow - wide).norm() < 1e-4 * wide.norm()

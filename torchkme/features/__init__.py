@@ -2,6 +2,7 @@
 
 from torchkme.features._cholesky import pivoted_cholesky
 from torchkme.features._compression import Compressed, compressed_from, compressed_on
+from torchkme.features._distributions import Atoms, Distribution, conditional_distribution
 from torchkme.features._fourier import (
     RandomFourierFeatures,
     check_stationary,
@@ -19,7 +20,9 @@ from torchkme.features._waves import waves
 from torchkme.solvers import PivotedCholesky
 
 __all__ = [
+    "Atoms",
     "Compressed",
+    "Distribution",
     "FiniteEstimate",
     "Function",
     "GramEstimate",
@@ -34,6 +37,7 @@ __all__ = [
     "check_stationary",
     "compressed_from",
     "compressed_on",
+    "conditional_distribution",
     "cross_gram",
     "finite_estimate",
     "fit_chunks",

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from torchkme._columns import Columns, columns_of, places_of
+from torchkme._inputs import to_widest
 from torchkme._state import DamagedState, Saved, check_shapes, reusable
 from torchkme.kernels._bandwidth import Bandwidth, RadialKernel
 from torchkme.kernels._base import Kernel, Pool, copied, with_medians
@@ -78,6 +79,15 @@ def as_of_now(kernel: Kernel) -> Kernel:
     """For a result that is read later: the kernel with its present values, through which gradients still flow."""
     learns = any(True for _ in kernel.parameters()) or any(b.requires_grad and b.is_leaf for b in kernel.buffers())
     return copied(kernel, torch.clone, torch.clone) if learns else kernel
+
+
+def with_wide_settings(kernel: Kernel) -> Kernel:
+    """A copy in which float64 stands for each tensor, so that gradients are summed there before they are rounded."""
+
+    def wide(tensor: Tensor) -> Tensor:
+        return to_widest(tensor) if tensor.is_floating_point() else tensor
+
+    return copied(kernel, wide, wide)
 
 
 def frozen(module: _Module) -> _Module:

@@ -188,12 +188,16 @@ class FittedModule(Stateful, Generic[_State]):
         device = None if self._anchor.is_cpu or self._anchor.is_meta else self._anchor.device
         for name, (kind, _) in self.state_type.parts().items():
             if kind is Kernel:
-                parts[name] = frozen(kernel_to_restore(getattr(self, name), saved.of(name)))
+                parts[name] = frozen(self._kernel_to_restore(name, saved.of(name)))
             elif isinstance(tensor := saved.get(name), Tensor):
                 parts[name] = tensor.detach().to(device, copy=True)
             else:
                 parts[name] = torch.empty(0) if kind is Tensor else None  # a missing key is reported later
         self._keep(self.state_type(**parts))
+
+    def _kernel_to_restore(self, name: str, saved: Saved) -> Kernel:
+        """One with the structure of the fitted kernel of this name."""
+        return kernel_to_restore(getattr(self, name), saved)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

@@ -4,6 +4,7 @@ from torchkme.features.selection._bandwidths import is_default, spreads
 from torchkme.features.selection._choice import Choice, choose
 from torchkme.features.selection._held_out_time import choose_on_held_out_time, vamp2
 from torchkme.features.selection._leave_one_out import best_residuals, choose_on_grid, target_features
+from torchkme.features.selection._losses import choose_for_loss
 from torchkme.features.selection._observations import Observations, folds, label_numbers, observations
 
 __all__ = [
@@ -11,6 +12,7 @@ __all__ = [
     "Observations",
     "best_residuals",
     "choose",
+    "choose_for_loss",
     "choose_on_grid",
     "choose_on_held_out_time",
     "folds",

@@ -88,7 +88,7 @@ def choose(
         size = float(families[0].stretched(1.0)(sites.x).diagonal().mean()) or 1.0
         count, unit = float(found.counts.sum()), float(units.detach().mean())
         given = [value and value * factor for value, factor in ((ridge, count), (gain, 1 / unit), (noise, 1 / unit))]
-        models = [Model(family, center, size, _least_shift(len(found.rows)), *given) for family in families]
+        models = [Model(family, center, size, least_shift(len(found.rows)), *given) for family in families]
         model, point = search(models, sites, is_default_on_numbers(kernel, x), slow, bar.update)
         with torch.no_grad():
             stretch, shift, memory = model.parts(point)
@@ -103,7 +103,7 @@ def choose(
     return Choice(chosen, ridge, gains, gains * float(shift), found.copies * lasting, block)
 
 
-def _least_shift(rows: int) -> float:
+def least_shift(rows: int) -> float:
     """In units of k(x, x). Many rows are solved by iterating, which a tiny shift would keep from converging."""
     return min(max(1e-7, 1e-7 * (rows / 1500) ** 4), 1e-6 * rows)
 

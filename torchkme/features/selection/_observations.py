@@ -67,10 +67,9 @@ def moves_slowly(x: Tensor) -> bool:
     return bool(is_slow.any() and 2 * moves.sum() >= varies.sum())
 
 
-def folds(found: Observations, count: int, block: int) -> Tensor:
-    """For each observation, one of ``count`` parts to hold out in turn. Each ``block`` neighbours go together."""
-    places = torch.arange(len(found.rows), device=found.rows.device)
-    runs = places // max(1, min(block, len(places) // count))
+def folds(n: int, count: int, block: int, device: torch.device) -> Tensor:
+    """For each of n rows, one of ``count`` parts to hold out in turn. Each ``block`` neighbours go together."""
+    runs = torch.arange(n, device=device) // max(1, min(block, n // count))
     return _mixed(runs).unique(return_inverse=True)[1] % count  # a period in the rows must not line up with them
 
 

@@ -1,19 +1,40 @@
 """The conditional mean embedding, and the sum and chain rules."""
 
-from functools import cached_property
+from collections.abc import Callable
+from functools import cached_property, partial
 from typing import Annotated, Any
 
 import torch
 from torch import Tensor
 
-from torchkme._inputs import ArrayLike, as_sample, check_fits, working_dtype
+from torchkme._inputs import (
+    ArrayLike,
+    Randomness,
+    as_generator,
+    as_sample,
+    as_tensor,
+    check_count,
+    check_fits,
+    to_widest,
+    working_dtype,
+)
 from torchkme._text import check_not_text
 from torchkme.embedding import Embedding, joint
 from torchkme.embedding._values import Observable, values_at
-from torchkme.features import Function, LandmarkRegression, Regression, as_query, cross_gram
-from torchkme.kernels import Kernel
-from torchkme.kernels._arguments import kernel_or_default, resolved, solvable
-from torchkme.nn._fitted import State
+from torchkme.features import (
+    Atoms,
+    Distribution,
+    Function,
+    LandmarkRegression,
+    Regression,
+    as_query,
+    conditional_distribution,
+    cross_gram,
+)
+from torchkme.kernels import Delta, Kernel
+from torchkme.kernels._arguments import default_kernel, kernel_or_default, resolved, solvable
+from torchkme.nn._fitted import State, as_scalar
+from torchkme.nn.operators._regression import ExactRegression, for_gradients
 from torchkme.nn.operators._ridge import Ridge, RidgeLayer
 from torchkme.solvers import Nystrom, Solver
 
@@ -33,21 +54,27 @@ class Conditional(Embedding):
         regression: Regression,
         given: Tensor | Embedding,
         divisor: Tensor | None = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
+        """The ``dtype`` is that of the regression's data, if it has widened them."""
         self.kernel, self.atoms = kernel, atoms
         self._regression, self._divisor = regression, divisor
         self._given = _own_copy(given)
+        self._dtype = torch.promote_types(
+            dtype or working_dtype(regression.points),
+            working_dtype(given if isinstance(given, Tensor) else given.atoms),
+        )
         self._differentiable = torch.is_grad_enabled()
 
     @cached_property
     def weights(self) -> Tensor:
         regression, given = self._regression, self._given
         inputs = given if isinstance(given, Tensor) else given.atoms
-        dtype = working_dtype(self.atoms, inputs, regression.points)
+        dtype = torch.promote_types(self._dtype, working_dtype(self.atoms))
         check_fits("The weights", (*self.batch_shape, len(self.atoms)), dtype, "Use expect(), or fewer queries.")
         with torch.set_grad_enabled(self._differentiable):  # not the mode of whoever happens to read them first
             gram = cross_gram(regression.kernel, inputs, regression.points, "x_new")
-            if dtype == torch.float64 or isinstance(regression, LandmarkRegression):  # which magnifies rounding
+            if dtype == torch.float64 or _magnifies_rounding(regression, inputs):
                 gram = gram.widened()
             if isinstance(given, Tensor):
                 values = gram.T.to_dense()
@@ -72,7 +99,7 @@ class Conditional(Embedding):
         rows = torch.arange(len(self), device=self.atoms.device)[index]
         flat = rows.reshape(-1)
         divisor = None if self._divisor is None else self._divisor[flat]
-        part = Conditional(self.kernel, self.atoms, self._regression, self._given[flat], divisor)
+        part = Conditional(self.kernel, self.atoms, self._regression, self._given[flat], divisor, self._dtype)
         return part if rows.ndim else part.with_weights(part.weights[0])
 
     def __iter__(self) -> Any:
@@ -83,13 +110,31 @@ class Conditional(Embedding):
         if values.is_complex():
             return torch.complex(self.expect(values.real), self.expect(values.imag))
         if self._is_solved():
-            return super().expect(values)
-        means = averaged(self._regression.fit(values.reshape(len(values), -1)), self._given)
-        means = means if self._divisor is None else means / self._divisor[:, None]
-        return means.reshape((*self.batch_shape, *values.shape[1:]))
+            means = super().expect(values)
+        else:
+            means = averaged(self._regression.fit(values.reshape(len(values), -1)), self._given)
+            means = means if self._divisor is None else means / self._divisor[:, None]
+            means = means.reshape((*self.batch_shape, *values.shape[1:]))
+            if self._dtype != working_dtype(self._regression.points):
+                means = means.to(torch.promote_types(self._dtype, working_dtype(values)))
+        return self._as_probabilities(means) if values.dtype is torch.bool else means
+
+    def _as_probabilities(self, means: Tensor) -> Tensor:
+        """Signed weights can stray from [0, 1], and the truth cannot, unless the query is no distribution."""
+        if isinstance(self._given, Tensor | Conditional):
+            return means.clamp(0, 1)
+        is_distribution = (self._given.mass - 1).abs() < 1e-3
+        return means.clamp(0, 1).where(is_distribution[(..., *[None] * (means.ndim - is_distribution.ndim))], means)
 
     def _is_solved(self) -> bool:
         return "weights" in vars(self)
+
+
+def _magnifies_rounding(regression: Regression, inputs: Tensor) -> bool:
+    """Whether the weights need the kernel's values at the queries in float64."""
+    if isinstance(regression, ExactRegression):
+        return regression.magnifies_rounding(inputs)
+    return isinstance(regression, LandmarkRegression)
 
 
 def _own_copy(given: Tensor | Embedding) -> Tensor | Embedding:
@@ -170,18 +215,65 @@ class ConditionalMeanEmbedding(RidgeLayer[_State]):
         return self._conditional(self._state(context), x_new)
 
     def expect(self, x_new: ArrayLike | Embedding, g: Observable | None = None, context: Context = None) -> Tensor:
-        """``E[g(Y) | x]`` of shape (q, ...), for a function of the (n, e) outputs or its values. None is Y."""
+        """``E[g(Y) | x]`` of shape (q, ...), for a function of the (n, e) outputs or its values. None is Y.
+
+        A boolean g gives a probability, which lies in [0, 1].
+        """
         if g is not None or context is not None:
             return self(x_new, context).expect(g)
         state = self._state()
         check_not_text(state.y, "y")
         return averaged(state.cached("mean", lambda: self._regression_of(state).fit(state.y)), _given(state, x_new))
 
+    def variance(self, x_new: ArrayLike, context: Context = None) -> Tensor:
+        """The variance of each column of Y at each point, (q, e). It is never negative.
+
+        This, :meth:`quantile` and :meth:`sample` do not use the signed weights. They fit a mean and a spread, and
+        calibrate them on held-out rows, once for all later calls.
+        """
+        state = self._state(context)
+        return self._summary(state, x_new, lambda atoms: atoms.variance()).to(working_dtype(state.x, state.y))
+
+    def quantile(self, x_new: ArrayLike, level: ArrayLike | float, context: Context = None) -> Tensor:
+        """The value that each column of Y falls below with this probability: (q, e), or (L, q, e) for L levels.
+
+        Raises:
+            ValueError: If a level is outside [0, 1].
+        """
+        state, levels = self._state(context), as_tensor(level, "level")
+        if levels.ndim > 1 or not ((levels >= 0) & (levels <= 1)).all():
+            raise ValueError(f"level must be one or several probabilities in [0, 1], got {levels.tolist()}.")
+        marks = to_widest(levels.to(state.x.device)).reshape(-1)
+        quantiles = self._summary(state, x_new, lambda atoms: atoms.quantiles(marks)).transpose(0, 1)
+        return (quantiles if levels.ndim else quantiles[0]).to(working_dtype(state.x, state.y))
+
     def sample(
-        self, x_new: ArrayLike | Embedding, count: int, candidates: ArrayLike | None = None, context: Context = None
+        self,
+        x_new: ArrayLike | Embedding,
+        count: int,
+        candidates: ArrayLike | None = None,
+        context: Context = None,
+        *,
+        generator: Randomness = None,
     ) -> Tensor:
-        """``count`` outputs for each query, (q, count, e), by :meth:`~torchkme.Embedding.herd`. They are not random."""
-        return self.forward(x_new, context).herd(count, candidates).points
+        """``count`` random outputs for each query, (q, count, e), from the distribution that :meth:`quantile` has.
+
+        A query's draws are stratified: one falls in each of ``count`` equally likely ranges, in a random order. For an
+        embedding as the query, or among ``candidates``, they come from :meth:`~torchkme.Embedding.herd` instead.
+        """
+        if isinstance(x_new, Embedding) or candidates is not None:
+            return self.forward(x_new, context).herd(count, candidates).points
+        state, count, generator = self._state(context), check_count(count, "count"), as_generator(generator)
+        device = state.x.device if generator is None else generator.device
+
+        def draws(atoms: Atoms) -> Tensor:
+            keys, offsets = torch.rand(2, len(atoms), count, generator=generator, device=device).to(state.x.device)
+            return atoms.draws(((keys.argsort(1) + to_widest(offsets)) / count).clamp_max(1 - 1e-7))
+
+        outputs = self._summary(state, x_new, draws)
+        if not outputs.is_floating_point():
+            return outputs
+        return outputs.to(working_dtype(state.y)) if state.y.is_floating_point() else outputs.round().long()
 
     def joint(self, prior: ArrayLike | Embedding, context: Context = None) -> Embedding:
         """The chain rule: the embedding of (X, Y) where X follows ``prior``, a sample or an embedding."""
@@ -197,13 +289,33 @@ class ConditionalMeanEmbedding(RidgeLayer[_State]):
         return _State(kernel_x=kernel_x, kernel_y=kernel_y, x=x, y=y, ridge=ridge, center=center, landmarks=landmarks)
 
     def _regression_of(self, state: _State) -> Regression:
-        return state.cached(
-            "regression",
-            lambda: self._regression(state.kernel_x, state.x, state.ridge, bool(state.center), state.landmarks),
-        )
+        def build() -> Regression:
+            kernel, x = for_gradients(state.kernel_x, state.x, len(state.x) * state.ridge, state.landmarks is not None)
+            landmarks = state.landmarks if state.landmarks is None or x is state.x else self._landmarks(x)
+            return self._regression(kernel, x, state.ridge, bool(state.center), landmarks)
+
+        return state.cached("regression", build)
+
+    def _summary(self, state: _State, x_new: ArrayLike, summarise: Callable[[Atoms], Tensor]) -> Tensor:
+        if isinstance(x_new, Embedding):
+            raise TypeError("x_new must be points here. For an embedding, take the statistics of sample(x_new, count).")
+        queries = as_query(state.kernel_x, x_new, state.x, "x_new")
+        atoms, chunk = state.cached("distribution", lambda: self._distribution(state))
+        return torch.cat([summarise(atoms(part)) for part in queries.split(chunk)])
+
+    def _distribution(self, state: _State) -> Distribution:
+        def regress(landmarks: Tensor | None, kernel: Kernel, x: Tensor, targets: Tensor, ridge: float) -> Function:
+            return self._regression(kernel, x, as_scalar(ridge), True, landmarks).fit(targets)
+
+        kernel = default_kernel() if getattr(state.kernel_x, "is_default", False) else state.kernel_x
+        regressions = partial(regress, state.landmarks), partial(regress, None)
+        are_labels = isinstance(state.kernel_y, Delta)
+        return conditional_distribution(kernel, state.kernel_x, state.x, state.y, are_labels, *regressions)
 
     def _conditional(self, state: _State, x_new: ArrayLike | Embedding) -> Conditional:
-        return Conditional(state.kernel_y, state.y, self._regression_of(state), _given(state, x_new))
+        return Conditional(
+            state.kernel_y, state.y, self._regression_of(state), _given(state, x_new), dtype=working_dtype(state.x)
+        )
 
 
 def _given(state: _State, x_new: ArrayLike | Embedding) -> Tensor | Embedding:

@@ -1,11 +1,14 @@
 """Gaussian processes. The posterior mean is ridge regression with the noise variance for its shift."""
 
+import math
 from collections.abc import Sequence
-from typing import Annotated
+from contextlib import nullcontext
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor
 
+from torchkme._columns import columns_of, named
 from torchkme._inputs import (
     ArrayLike,
     Randomness,
@@ -13,78 +16,92 @@ from torchkme._inputs import (
     as_sample,
     check_count,
     check_fits,
+    to_widest,
     widest_dtype,
     working_dtype,
 )
+from torchkme._progress import progress_bar
+from torchkme._state import Saved, check_shapes
 from torchkme.features import as_query, cross_gram
+from torchkme.features.selection import choose, is_default
 from torchkme.gram import LazyGram
-from torchkme.kernels import Kernel
+from torchkme.kernels import Kernel, Multiple
 from torchkme.kernels._arguments import as_of_now, resolved, solvable
-from torchkme.nn._fitted import FittedModule, as_scalar, check_ridge
-from torchkme.nn.operators._regression import ExactRegression, FunctionState
-from torchkme.solvers import Cholesky, ConvergenceError, Inverse, Solver, exact_solver
+from torchkme.nn._fitted import FittedModule, as_row_weights, as_scalar, check_ridge
+from torchkme.nn.operators._regression import ExactRegression, FunctionState, for_gradients
+from torchkme.solvers import ConvergenceError, QuadraticForms, Solver, exact_solver, log_determinant
 
 _CHUNK_ENTRIES = 2**21  # of k(x, x_new) at a time
 _JITTERS = (1e-10, 1e-8, 1e-6, 1e-4)  # as shares of the prior variance
 
 
 class _State(FunctionState):
-    noise: Annotated[Tensor, ""]
+    """Row i has the noise ``noise / importance[i]``. Output j has ``scales[j]`` times the kernel; the first has 1."""
 
+    noise: Annotated[Tensor, "*s"]
+    scales: Annotated[Tensor | None, "*s"]
+    importance: Annotated[Tensor | None, "n"]
 
-class _Evidence:
-    """``k(z, x) (K + noise I)^-1 k(x, z)``, in float64, as it nearly cancels the prior near the data."""
+    def shift(self) -> Tensor:
+        return self.noise if self.scales is None else self.noise[0]
 
-    def __init__(self, state: _State, solver: Solver, queries: int) -> None:
-        self.kernel, self.points = state.kernel, state.points
-        gram = self.kernel(self.points).widened()
-        self.lower, self.inverse = None, Inverse(gram, state.noise, solver)
-        if isinstance(solver.choose(gram, queries), Cholesky):  # half of a solve then suffices
-            dense = gram.to_dense()
-            dense.diagonal().add_(state.noise.to(dense))
-            lower, failure = torch.linalg.cholesky_ex(dense)
-            self.lower = None if failure else lower
+    def _check(self) -> None:
+        super()._check()
+        check_shapes(
+            {"fitted.noise": (self.noise, "*e")}, **{"*e": () if self.scales is None else self.intercept.shape}
+        )
 
-    def halves(self, x_new: Tensor) -> tuple[Tensor, Tensor]:
-        """Two (n, q) matrices, whose product ``left.T @ right`` it is."""
+    def weighted(self, gram: LazyGram) -> Any:
+        """``k(points)`` in float64, scaled on both sides so that all rows have the same noise."""
+        return gram.widened() if self.importance is None else gram.widened().weighted(to_widest(self.importance).sqrt())
+
+    def cross(self, x_new: Tensor) -> Tensor:
+        """The (n, q) ``k(points, x_new)``, likewise. Float64, as its forms all but cancel the prior."""
         cross = cross_gram(self.kernel, x_new, self.points, "x_new").widened().to_dense().mT
-        if self.lower is None:
-            return cross, self.inverse(cross)
-        half = torch.linalg.solve_triangular(self.lower, cross, upper=False)
-        return half, half
+        return cross if self.importance is None else cross * to_widest(self.importance).sqrt()[:, None]
 
 
 class ProcessValues:
     """The joint normal distribution of a process's values at q points, without the observation noise.
 
-    Each part is computed when asked for. Several outputs are independent, and share one covariance.
+    Each part is computed when asked for. Several outputs are independent. Under a given noise they share one
+    covariance. Under a learnt one each has its own scale, so the variance and the covariance end in an axis for them.
     """
 
-    def __init__(self, kernel: Kernel, x_new: Tensor, state: _State | None, solver: Solver) -> None:
-        self._kernel, self._state, self._solver = kernel, state, solver
+    def __init__(
+        self, kernel: Kernel, x_new: Tensor, state: _State | None, solver: Solver, dtype: torch.dtype, prior: bool
+    ) -> None:
+        self._kernel, self._fit, self._solver, self._dtype = kernel, state, solver, dtype
+        self._state = None if prior else state
         self._x_new = x_new.clone()  # the caller may reuse its buffer
-        self._dtype = working_dtype(x_new) if state is None else working_dtype(x_new, state.intercept)
 
     @property
     def mean(self) -> Tensor:
         """(q,), or (q, e) for several outputs."""
-        if (state := self._state) is None:
-            return self._x_new.new_zeros(len(self._x_new), dtype=self._dtype)
-        return state.forward(self._x_new)
+        if self._state is not None:
+            return self._state.forward(self._x_new).to(self._dtype)
+        level = self._x_new.new_zeros((), dtype=self._dtype) if self._fit is None else self._fit.intercept
+        return level.to(self._dtype).expand(len(self._x_new), *level.shape).clone()
 
     @property
     def variance(self) -> Tensor:
-        """(q,), never negative, in memory linear in n + q."""
+        """(q,), never negative, in memory linear in n + q. Add ``fitted.noise`` for that of a new observation."""
         variance = self._prior().diagonal()
-        if self._state is not None:
-            chunks = self._x_new.split(max(_CHUNK_ENTRIES // len(self._state.points), 1))
-            variance = variance - torch.cat([torch.mul(*self._halves(self._state, chunk)).sum(0) for chunk in chunks])
-        return variance.clamp_min(0).to(self._dtype)
+        if (state := self._state) is not None:
+            forms, size = self._forms(state), max(_CHUNK_ENTRIES // len(state.points), 1)
+            accuracy, explained = self._solver.goal_and_limit(self._dtype)[0], []
+            with progress_bar("Variances", None) if len(variance) > size else nullcontext() as bar:
+                for chunk, priors in zip(self._x_new.split(size), variance.split(size), strict=True):
+                    explained.append(forms.diagonal(state.cross(chunk), priors, accuracy))
+                    if bar is not None:
+                        bar.update(len(chunk) / len(variance))
+            variance = variance - torch.cat(explained)
+        return self._for_outputs(variance.clamp_min(0))
 
     @property
     def covariance(self) -> Tensor:
         """(q, q)."""
-        return self._covariance().to(self._dtype)
+        return self._for_outputs(self._covariance())
 
     def sample(self, count: int, generator: Randomness = None) -> Tensor:
         """``count`` joint draws, (count, q) or (count, q, e). Gradients pass through them."""
@@ -100,7 +117,14 @@ class ProcessValues:
             raise ConvergenceError("The covariance is not positive definite. Check x_new for NaN, or raise the noise.")
         shape = (len(mean), check_count(count, "count"), *mean.shape[1:])
         normal = torch.randn(shape, generator=generator, device=mean.device if generator is None else generator.device)
-        return mean + torch.tensordot(lower, normal.to(lower), 1).transpose(0, 1).to(mean.dtype)
+        draws = torch.tensordot(lower, normal.to(lower), 1).transpose(0, 1)
+        if self._fit is not None and self._fit.scales is not None:
+            draws = draws * self._fit.scales.sqrt()
+        return mean + draws.to(mean.dtype)
+
+    def _for_outputs(self, shared: Tensor) -> Tensor:
+        scales = None if self._fit is None else self._fit.scales
+        return (shared if scales is None else shared[..., None] * scales).to(self._dtype)
 
     def _prior(self) -> LazyGram:
         return self._kernel(self._x_new).widened()
@@ -111,29 +135,37 @@ class ProcessValues:
         check_fits("A covariance's factor", (max(n, q), q), wide, "Use the variance, or fewer points.")
         if self._state is None:
             return self._prior().to_dense()
-        left, right = self._halves(self._state, self._x_new)
-        covariance = torch.addmm(self._prior().to_dense(), left.mT, right, alpha=-1)
+        covariance = self._prior().to_dense() - self._forms(self._state).pairs(self._state.cross(self._x_new))
         return (covariance + covariance.mT) / 2
 
-    def _halves(self, state: _State, x_new: Tensor) -> tuple[Tensor, Tensor]:
-        return state.cached("evidence", lambda: _Evidence(state, self._solver, len(self._x_new))).halves(x_new)
+    def _forms(self, state: _State) -> QuadraticForms:
+        forms = state.cached(
+            "forms", lambda: QuadraticForms(state.weighted(state.kernel(state.points)), state.shift(), self._solver)
+        )
+        return forms.ready_for(len(self._x_new))
 
 
 class GaussianProcess(FittedModule[_State]):
-    """A process with mean 0 and the kernel for its covariance, observed with normal noise.
+    """A process with a constant mean and the kernel for its covariance, observed with normal noise.
 
     Args:
-        kernel: A positive definite kernel; multiply it by the variance of the signal. By default a Gaussian with
-            the median bandwidth.
-        noise: The variance of the noise: a number, or a scalar tensor or parameter, which gets gradients.
+        kernel: A positive definite kernel. By default a Gaussian, with a fitted gain, and a fitted bandwidth for each
+            column where that helps. Where the noise is learnt, a median is tuned too, and so is a gain unless the
+            kernel has one, as ``2 * Gaussian()`` does.
+        noise: The variance of the noise: a number, or a scalar tensor or parameter, which gets gradients. None learns
+            it, by the marginal likelihood.
+        center: Fits the mean. With False it is 0.
         solver: An exact solver from :mod:`torchkme.solvers`.
+
+    Attributes:
+        fitted: After a fit, its ``kernel`` with the gain, its ``noise``, and its mean as ``intercept``.
 
     Shape:
         x is (n, d), y is (n,) or (n, e), and x_new is (q, d). The result is a :class:`ProcessValues`.
 
     Example:
         >>> x = torch.randn(100, 1)
-        >>> posterior = GaussianProcess(Gaussian(1.0), noise=0.01).fit(x, x[:, 0].sin())([0.0, 5.0])
+        >>> posterior = GaussianProcess().fit(x, x[:, 0].sin() + 0.1 * torch.randn(100))([0.0, 5.0])
         >>> posterior.mean.shape, posterior.variance.shape, posterior.sample(3).shape
         (torch.Size([2]), torch.Size([2]), torch.Size([3, 2]))
     """
@@ -141,27 +173,95 @@ class GaussianProcess(FittedModule[_State]):
     state_type = _State
     has_lazy_results = True
 
-    def __init__(self, kernel: Kernel | None = None, *, noise: Tensor | float, solver: Solver | None = None) -> None:
+    def __init__(
+        self,
+        kernel: Kernel | None = None,
+        *,
+        noise: Tensor | float | None = None,
+        center: bool = True,
+        solver: Solver | None = None,
+    ) -> None:
         super().__init__()
-        self.kernel, self.noise, self.solver = solvable(kernel), check_ridge(noise, "noise"), exact_solver(solver)
+        self.kernel, self.center, self.solver = solvable(kernel), center, exact_solver(solver)
+        self.noise = None if noise is None else check_ridge(noise, "noise")
 
-    def fit(self, x: ArrayLike, y: ArrayLike) -> "GaussianProcess":
-        """Solves and stores the result, detached. To train through the solve, use ``context=``."""
-        return self._fit(x, y)
+    def fit(self, x: ArrayLike, y: ArrayLike, weights: ArrayLike | None = None) -> "GaussianProcess":
+        """Solves and stores the result, detached; see :meth:`KernelRidge.fit`. A weight divides its row's noise."""
+        return self._fit(x, y, weights=weights, stored=True)
 
     def forward(self, x_new: ArrayLike, context: Sequence[ArrayLike] | None = None) -> ProcessValues:
         """The posterior at these points, from the stored fit or from ``context=(x, y)``."""
         state = self._state(context)
+        x_new = state.kernel.ordered(x_new, "x_new", 0)
+        dtype = working_dtype(x_new, state.intercept)
         x_new = as_query(state.kernel, x_new, state.points, "x_new")
-        return ProcessValues(state.kernel, x_new, state, self.solver)
+        return ProcessValues(state.kernel, x_new, state, self.solver, dtype, prior=False)
 
     def prior(self, x_new: ArrayLike) -> ProcessValues:
-        """The process before any data. After a fit it has the fit's kernel; before, a median is taken on x_new."""
+        """The process before any data. After a fit it has the fit's kernel and mean; before, a median is on x_new."""
         x_new = as_sample(x_new, "x_new")
         kernel = as_of_now(resolved(self.kernel, x_new)) if self.fitted is None else self.fitted.kernel
-        return ProcessValues(kernel, kernel.ordered(x_new, "x_new"), None, self.solver)
+        dtype = working_dtype(x_new) if self.fitted is None else working_dtype(x_new, self.fitted.intercept)
+        return ProcessValues(kernel, kernel.ordered(x_new, "x_new"), self.fitted, self.solver, dtype, prior=True)
 
-    def _solve(self, x: Tensor, y: Tensor) -> _State:
-        kernel, noise = resolved(self.kernel, x), as_scalar(self.noise)
-        function = ExactRegression(kernel, x, noise, False, self.solver).fit(y.reshape(len(y), -1))
-        return _State.of(function, y.shape[1:], noise=noise)
+    def log_marginal_likelihood(self, context: Sequence[ArrayLike] | None = None) -> Tensor:
+        """The log density of the targets under the prior, summed over outputs: a scalar.
+
+        Through ``context=(x, y)`` it is differentiable in the data, the kernel's parameters and the noise. It is exact
+        up to 2,896 rows. Beyond, it takes linear memory, and estimates a small part of the determinant from fixed
+        random vectors.
+
+        Raises:
+            ConvergenceError: If the noise is too small for the covariance to be factorised.
+        """
+        state = self._state(context)
+        n, gram = len(state.points), state.weighted(state.kernel(state.points))
+        shift, coefficients = state.shift().to(gram.device), to_widest(state.coefficients).reshape(n, -1)
+        volume = log_determinant(gram, shift) + n * math.log(2 * math.pi)
+        if state.importance is not None:
+            importance = to_widest(state.importance)
+            coefficients, volume = coefficients / importance.sqrt()[:, None], volume - importance.log().sum()
+        volume = volume * coefficients.shape[1]
+        if state.scales is not None:
+            coefficients, volume = coefficients / state.scales.sqrt(), volume + n * state.scales.log().sum()
+        misfit = gram.bilinear(coefficients) + shift * coefficients.square().sum()  # as y - mean = (K + noise I) a
+        likelihood: Tensor = -(misfit + volume) / 2
+        return likelihood.to(state.intercept.dtype)
+
+    def _solve(self, x: Tensor, y: Tensor, weights: ArrayLike | None = None, stored: bool = False) -> _State:
+        if (importance := as_row_weights(weights, x)) is not None:
+            present = importance > 0
+            x, y, importance = named(x[present], columns_of(x)), y[present], importance[present]
+        targets, scales = y.reshape(len(y), -1), None
+        noise = None if self.noise is None else as_scalar(self.noise)
+        if noise is not None and not (stored and is_default(self.kernel) and noise > 0):
+            kernel = resolved(self.kernel, x)
+        else:
+            gain, held = 1.0 if self._has_gain() else None, None if noise is None else float(noise)
+            choice = choose(self.kernel, x, targets, center=self.center, weights=importance, gain=gain, noise=held)
+            kernel = choice.kernel if gain else _multiple(choice.kernel, choice.gains[0])
+            if noise is None:
+                noise = choice.noises[0]
+                if gain is None and targets.shape[1] > 1:
+                    noise, scales = choice.noises, choice.gains / choice.gains[0]
+                if choice.redundancy != 1:
+                    importance = (noise.new_ones(len(x)) if importance is None else importance) / choice.redundancy
+        importance = None if importance is None else importance.to(working_dtype(x))
+        shift, dtype = noise if scales is None else noise[0], working_dtype(x, y)
+        kernel, x = for_gradients(kernel, x, shift)
+        function = ExactRegression(kernel, x, shift, self.center, self.solver, importance).fit(targets)
+        return _State.of(function, y.shape[1:], dtype, noise=noise, scales=scales, importance=importance)
+
+    def _has_gain(self) -> bool:
+        return any(isinstance(part, Multiple) for part in self.kernel.modules())
+
+    def _kernel_to_restore(self, name: str, saved: Saved) -> Kernel:
+        if saved.get("gain") is None or self._has_gain():
+            return super()._kernel_to_restore(name, saved)
+        return _multiple(super()._kernel_to_restore(name, saved.of("kernel")), saved.tensors[saved.path + "gain"])
+
+
+def _multiple(kernel: Kernel, gain: Tensor) -> Kernel:
+    result = Multiple(kernel, gain)
+    result.columns = kernel.columns
+    return result

@@ -6,14 +6,14 @@ from typing import Annotated, Literal, TypeAlias, TypeVar
 from torch import Tensor
 
 from torchkme._autograd import differentiating
-from torchkme._inputs import ArrayLike
+from torchkme._inputs import ArrayLike, working_dtype
 from torchkme.embedding import Embedding
 from torchkme.features import LandmarkRegression, fit_chunks
 from torchkme.features.selection import choose, choose_on_grid, is_default
 from torchkme.kernels import Kernel
 from torchkme.kernels._arguments import check_resolved, resolved, solvable
 from torchkme.nn._fitted import FittedModule, State, as_row_weights, as_scalar, ridge_or_rule
-from torchkme.nn.operators._regression import ExactRegression, FunctionState
+from torchkme.nn.operators._regression import ExactRegression, FunctionState, for_gradients
 from torchkme.solvers import Nystrom, Solver, exact_solver
 
 Ridge: TypeAlias = Tensor | float | Literal["auto", "loo"]
@@ -39,7 +39,7 @@ class RidgeLayer(FittedModule[_State]):
     ) -> tuple[Kernel, Tensor]:
         """With a given ridge, only a ``stored`` fit searches for a kernel: a step of training must stay cheap."""
         given = None if isinstance(self.ridge, str) else as_scalar(self.ridge)
-        if given is not None and not (stored and is_default(kernel)):
+        if given is not None and not (stored and is_default(kernel) and given > 0):
             return resolved(kernel, x, present=None if weights is None else weights > 0), given
         if given is None and self.ridge == "loo":
             if weights is not None:
@@ -61,7 +61,7 @@ class RidgeLayer(FittedModule[_State]):
     ) -> ExactRegression | LandmarkRegression:
         if landmarks is None:
             solver = exact_solver(None) if isinstance(self.solver, Nystrom) else self.solver
-            importance = None if weights is None else weights / weights.mean()
+            importance = None if weights is None else (weights / weights.mean()).to(working_dtype(x))
             return ExactRegression(kernel, x, len(x) * ridge, center, solver, importance)
         if weights is not None:
             raise ValueError("The Nystrom solver takes no weights. Use an exact solver, or repeat the rows.")
@@ -137,7 +137,8 @@ class KernelRidge(RidgeLayer[RidgeState]):
             )
         with self._fitting():
             ridge = as_scalar(self.ridge)
-            self._store(RidgeState.of(*fit_chunks(kernel, chunks, ridge, self.center, solver), ridge=ridge))
+            function, shape = fit_chunks(kernel, chunks, ridge, self.center, solver)
+            self._store(RidgeState.of(function, shape, function.intercept.dtype, ridge=ridge))
         return self
 
     def forward(self, x_new: ArrayLike, context: tuple[ArrayLike, ArrayLike] | None = None) -> Tensor:
@@ -152,7 +153,9 @@ class KernelRidge(RidgeLayer[RidgeState]):
     def _solve(self, x: Tensor, y: Tensor, weights: ArrayLike | None = None, stored: bool = False) -> RidgeState:
         targets, weights = y.reshape(len(y), -1), as_row_weights(weights, x)
         kernel, ridge = self._choose(self.kernel, x, targets, stored, weights=weights)
+        dtype = working_dtype(x, y)
+        kernel, x = for_gradients(kernel, x, len(x) * ridge, isinstance(self.solver, Nystrom))
         regression = self._regression(kernel, x, ridge, self.center, self._landmarks(x), weights)
-        if isinstance(regression, LandmarkRegression) and not differentiating():
-            return RidgeState.of(regression.fit(targets, once=True), y.shape[1:], ridge=ridge)
-        return RidgeState.of(regression.fit(targets), y.shape[1:], ridge=ridge)
+        is_last = isinstance(regression, LandmarkRegression) and not differentiating()
+        function = regression.fit(targets, once=True) if is_last else regression.fit(targets)  # type: ignore[call-arg]
+        return RidgeState.of(function, y.shape[1:], dtype, ridge=ridge)
