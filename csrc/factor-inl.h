@@ -9,6 +9,7 @@ class FactorBlock {
  public:
   // The current tile, zero outside its region. The slopes are f' up to a constant; null ones are all 1.
   const T *values, *slopes;
+  std::optional<FormulaBlock<T>> formula;  // which keeps its own operands and gradients
 
   // A factor that decays leaves that part to the envelope, if there is one.
   FactorBlock(const Factor& factor, const Call& call, const Gradients& gradients, const Block& block, Scratch& scratch,
@@ -17,8 +18,9 @@ class FactorBlock {
         envelope_(factor.decays ? envelope : nullptr),
         block_(block),
         operand_(call.operands[factor.x]),
-        width_(factor.argument == Argument::kMatrix ? 0 : operand_.width),
+        width_(factor.argument == Argument::kMatrix || factor.formula ? 0 : operand_.width),
         metric_gradient_(gradients[factor.metric]) {
+    if (factor.formula) formula.emplace(*factor.formula, call, gradients, block, scratch);
     read_metric(call, scratch);
     x_ = read_side(call, gradients, scratch, block.x, factor.x, factor.u, factor.x_offset);
     y_ = block.has_one_side() ? x_ : read_side(call, gradients, scratch, block.y, factor.y, factor.v, factor.y_offset);
@@ -98,6 +100,7 @@ class FactorBlock {
 
   void commit(double scale) const {
     const double sloped = own_slope_ ? -scale * factor_.profile.rates[0] : scale;
+    if (formula) formula->commit(scale);
     commit_side(x_, scale, sloped);
     if (!block_.has_one_side()) commit_side(y_, scale, sloped);
     for (std::int64_t k = 0; metric_gradient_ && k < width_; ++k) {
@@ -131,12 +134,13 @@ class FactorBlock {
                  int partner, int offset) const {
     Side side{span};
     if (factor_.argument == Argument::kMatrix) return side;
+    if (offset != kAbsent) side.offsets = LazyPanels<T>(scratch, call.operands[offset], block_.batch, span);
+    if ((side.offset_totals = gradients[offset])) side.offset_sums = zero_panels<T>(scratch, span, 1);
+    if (formula) return side;
     side.partners = side.points = LazyPanels<T>(scratch, call.operands[point], block_.batch, span);
     if (partner != kAbsent) side.partners = LazyPanels<T>(scratch, call.operands[partner], block_.batch, span);
-    if (offset != kAbsent) side.offsets = LazyPanels<T>(scratch, call.operands[offset], block_.batch, span);
     if ((side.point_totals = gradients[point])) side.point_sums = zero_panels<T>(scratch, span, width_);
     if ((side.partner_totals = gradients[partner])) side.partner_sums = zero_panels<T>(scratch, span, width_);
-    if ((side.offset_totals = gradients[offset])) side.offset_sums = zero_panels<T>(scratch, span, 1);
     return side;
   }
 
@@ -178,6 +182,7 @@ class FactorBlock {
   }
 
   void fill_argument(int i, int j, int lanes, int rows) {
+    if (formula) return formula->evaluate(i, j, rows, q_);
     if (factor_.argument == Argument::kMatrix) {
       const T* corner = operand_.row<const T>(block_.batch, x_.span.first_point(i)) + y_.span.first_point(j);
       return pack_panel(corner, lanes, rows, operand_.width, q_);

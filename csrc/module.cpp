@@ -129,19 +129,37 @@ PYBIND11_MODULE(_simd, module) {
       .value("distance", Argument::kDistance)
       .value("cross", Argument::kCross)
       .value("dot", Argument::kDot)
-      .value("matrix", Argument::kMatrix);
+      .value("matrix", Argument::kMatrix)
+      .value("formula", Argument::kFormula);
   py::enum_<Pairs>(module, "Pairs")
       .value("all", Pairs::kAll)
       .value("distinct", Pairs::kDistinct)
       .value("upper", Pairs::kUpper)
       .value("lower", Pairs::kLower);
 
+  py::enum_<Extent>(module, "Extent")
+      .value("shared", Extent::kShared)
+      .value("x", Extent::kX)
+      .value("y", Extent::kY)
+      .value("strip", Extent::kStrip)
+      .value("tile", Extent::kTile);
+#define KME_BOUND(name) .value(#name, Operation::name)
+  py::enum_<Operation>(module, "Operation") KME_OPERATIONS(KME_BOUND);
+
+  py::class_<Variable>(module, "Variable").def(py::init<Extent, int, int, int>());
+  py::class_<Instruction>(module, "Instruction").def(py::init<Operation, int, int, int, int>());
+  using Code = std::vector<Instruction>;
+  py::class_<Formula>(module, "Formula")
+      .def(py::init<std::vector<Extent>, std::vector<Variable>, std::vector<std::pair<int, double>>, Code, Code,
+                    Code>());
   py::class_<MaternForm>(module, "MaternForm").def(py::init<Numbers, int>());
   py::class_<Profile>(module, "Profile")
       .def(py::init<Family, double, double, Numbers, Numbers, MaternForm, MaternForm>());
-  py::class_<Factor>(module, "Factor").def(py::init<Argument, Profile, int, int, int, int, int, int, int, int, bool>());
+  py::class_<Factor>(module, "Factor")
+      .def(py::init<Argument, Profile, int, int, int, int, int, int, int, int, bool, std::optional<Formula>>());
   py::class_<Shift>(module, "Shift").def(py::init<int, int>());
-  py::class_<Term>(module, "Term").def(py::init<std::vector<Factor>, int, double, Pairs, int, bool, std::vector<Shift>>());
+  py::class_<Term>(module, "Term")
+      .def(py::init<std::vector<Factor>, int, double, Pairs, int, bool, std::vector<Shift>>());
   using Slots = std::vector<int>;
   py::class_<Program>(module, "Program").def(py::init<std::vector<Term>, Slots, Slots, Slots>());
 

@@ -3,12 +3,15 @@
 
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <vector>
+
+#include "formula.h"
 
 namespace kme {
 
 enum class Family { kExp, kPower, kMatern };
-enum class Argument { kDistance, kCross, kDot, kMatrix };
+enum class Argument { kDistance, kCross, kDot, kMatrix, kFormula };
 enum class Pairs { kAll, kDistinct, kUpper, kLower };
 enum class Reduction { kProduct, kForm, kDense, kSoftmax };
 
@@ -34,6 +37,7 @@ struct Factor {
   int x, y, metric, u, v, x_offset, y_offset;
   int repeats;  // how often it stands in its term; it is evaluated once
   bool decays;  // whether an envelope takes over its tail
+  std::optional<Formula> formula;
 };
 
 // The factor exp(-x_i - y_j).

@@ -21,10 +21,15 @@ Shape checked_term(const Term& term, const std::vector<Array>& operands) {
       require_shape(at(factor.x), n, m, "explicit matrix");
       continue;
     }
+    require(factor.formula.has_value() == (factor.argument == Argument::kFormula), "A formula lacks its code.");
+    for (std::size_t i = 0; factor.formula && i < factor.formula->variables.size(); ++i) {
+      const auto [side, slot, first_register, columns] = factor.formula->variables[i];
+      require_shape(at(slot), side == Extent::kX ? n : side == Extent::kY ? m : 1, columns, "formula's operand");
+    }
     const std::int64_t width = at(factor.x).width;
     require(width > 0, "Points need at least one column.");
     require_shape(at(factor.x), n, width, "left points");
-    require_shape(at(factor.y), m, width, "right points");
+    require_shape(at(factor.y), m, factor.formula ? at(factor.y).width : width, "right points");
     if (factor.metric != kAbsent)
       require_shape(at(factor.metric), 1, at(factor.metric).width == 1 ? 1 : width, "metric");
     if (factor.argument == Argument::kCross || factor.u != kAbsent || factor.v != kAbsent) {

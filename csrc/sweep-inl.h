@@ -126,6 +126,8 @@ class BlockSweep {
       if (envelope_->needs_sums(side)) envelope_->add_gradient(side, seen_from(side, product_));  // as summed above
     }
     for (FactorBlock<T>& factor : factors_) {
+      if (factor.formula && factor.formula->has_gradients())
+        factor.formula->add_gradients(product(nullptr, &factor), region_, sides == 2, copies);
       if (factor.needs_slopes()) {
         const T* weights = product(factor.slopes, &factor);
         factor.add_metric_gradient(seen_from(false, weights), copies);

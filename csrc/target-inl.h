@@ -45,6 +45,8 @@ namespace {
 #include "products-inl.h"
 #include "distances-inl.h"
 #include "envelope-inl.h"
+#include "operations-inl.h"
+#include "formula-inl.h"
 #include "factor-inl.h"
 #include "softmax-inl.h"
 #include "sweep-inl.h"

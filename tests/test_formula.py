@@ -1,4 +1,4 @@
-"""What a Formula means, on the tiled backend, which compiles nothing. test_keops.py runs formulas on KeOps."""
+"""What a Formula means, on the backends that compile nothing. test_keops.py runs formulas on KeOps."""
 
 import copy
 import io
@@ -11,16 +11,21 @@ import torch
 from torch import nn
 
 import torchkme as kme
-from tests import oracle
+from tests import conftest, oracle
 from tests.cases import assert_same_gradients, assert_value, leaves
 from tests.formulas import FORMULAS, check_formula, cityblock, lopsided, problem, twin
 from torchkme.kernels import Formula, Gaussian, Laplace
 
 
-@pytest.fixture(autouse=True)
-def _tiled():
-    with kme.use_backend("torch"):
-        yield
+@pytest.fixture(autouse=True, params=[name for name in ("torch", "cpu") if name in conftest.BACKENDS])
+def engine(request):
+    with kme.use_backend(request.param):
+        yield request.param
+
+
+@pytest.fixture
+def device(engine):
+    return conftest.CPU if engine == "cpu" else conftest.DEVICE
 
 
 def gaussian(x, y, s):
@@ -63,11 +68,6 @@ def test_three_orders_of_derivatives(name):
         return value
 
     check_formula(name, third, dtype=torch.float64, n=5, m=4)
-
-
-def test_cpu_backend_leaves_formulas_to_the_tiles():
-    with kme.use_backend("cpu"):
-        check_formula("cityblock", lambda k, x, y: torch.cat([k(x, y) @ y, dense(k(x, y))], 1))
 
 
 @pytest.mark.parametrize("unbiased", [False, True])

@@ -83,7 +83,8 @@ def test_formulas_that_ignore_a_point(keops):
     assert_value(Formula(lambda x, y: y.sum(-1))(x, y).sum(1), y.sum().expand(5), 7.0)
 
 
-def test_auto_gives_keops_the_formulas_alone(launches):
+def test_auto_gives_keops_the_formulas_alone(launches, monkeypatch):
+    monkeypatch.setitem(kme._backends._AUTOMATIC["auto-formula"], "cpu", "keops")  # as on a GPU
     _, ours, theirs = problem("cityblock")
     loss = partial(kme.mmd2, ours[0], ours[1].detach(), Formula(cityblock, s=ours[2]) + Gaussian(ours[2]))
     loss()
@@ -133,6 +134,7 @@ import sys, warnings
 import torchkme as kme
 kernel = kme.kernels.Formula(lambda x, y: (-x.sqdist(y) / 2).exp())
 assert "pykeops" not in sys.modules
+kme._backends._AUTOMATIC["auto-formula"]["cpu"] = "keops"  # as on a GPU
 with warnings.catch_warnings(record=True) as caught:
     warnings.simplefilter("always")
     values = [kernel([0.0, 1.0]).mean().item() for _ in range(2)]

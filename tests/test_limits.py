@@ -18,19 +18,19 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads memory from
 @pytest.mark.parametrize("reduction", ["form", "product", "dense"])
 def test_the_core_refuses_any_operand_that_is_cut_short(reduction, monkeypatch):
     backend, calls = get_backend("cpu", torch.device("cpu")), []
-    call = backend._call
-    monkeypatch.setattr(backend, "_call", lambda *arguments: calls.append(arguments) or call(*arguments))
+    call = backend._sweep
+    monkeypatch.setattr(backend, "_sweep", lambda *arguments: calls.append(arguments) or call(*arguments))
     x, y = torch.randn(9, 4), torch.randn(7, 4)
     K = Gaussian(1.0)(x, y) * Linear()(x + 1, y + 1)
     {"form": K.sum, "product": lambda: K @ y, "dense": K.to_dense}[reduction]()
-    method, program, _, operands, dtype = calls[-1]
+    *settings, operands = calls[-1]
     for slot, operand in enumerate(operands):
         damaged = [operands[:slot], [*operands[:slot], operand[None, None, None], *operands[slot + 1 :]]]
         if operand.ndim == 2 and len(operand) > 1:
             damaged.append([*operands[:slot], operand[:3], *operands[slot + 1 :]])
         for given in damaged:
             with pytest.raises(ValueError):
-                method(program, dtype is torch.float64, -1, list(map(backend.array_of, given)))
+                call(*settings, given)
 
 
 @on_linux

@@ -17,7 +17,7 @@ from torchkme._backends.widening import WideningBackend
 
 # Each module has a `load(device)` that returns its backend, or raises with the reason why it cannot.
 _OPTIONAL = ("cpu", "triton", "keops")
-_AUTOMATIC = {"auto": {"cpu": "cpu", "cuda": "triton"}, "auto-formula": {"cpu": "keops", "cuda": "keops"}}
+_AUTOMATIC = {"auto": {"cpu": "cpu", "cuda": "triton"}, "auto-formula": {"cuda": "keops"}}
 
 
 class _Choice(threading.local):
@@ -33,7 +33,7 @@ def use_backend(name: str) -> Iterator[None]:
     """Runs the enclosed reductions of this thread, and their backward passes, on one backend.
 
     Args:
-        name: ``"auto"`` (the default: the fastest for the device, and KeOps for a ``Formula``), ``"cpu"``,
+        name: ``"auto"`` (the default: the fastest for the device and the kernel), ``"cpu"``,
             ``"triton"``, ``"keops"`` or ``"torch"``. A backend asked for by name runs or raises.
     """
     names = ("auto", "torch", *_OPTIONAL)
@@ -49,7 +49,7 @@ def use_backend(name: str) -> Iterator[None]:
 def backend_for(plan: Plan, name: str, device: torch.device) -> TiledBackend:
     if plan.shift_slots:
         return backend_for_shifts(name, device)
-    if plan.has_formula and name == "auto":
+    if plan.has_formula and name == "auto" and device.type in _AUTOMATIC["auto-formula"]:
         sweeps: TiledBackend = MixedBackend(
             lambda part: get_backend("auto-formula" if part.has_formula else "auto", device)
         )

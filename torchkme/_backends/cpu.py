@@ -1,10 +1,9 @@
 """The ``cpu`` backend: hands NumPy views of the tensors to the SIMD core in ``csrc/``."""
 
 import ctypes
-from collections import Counter
+import math
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
-from importlib import import_module
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,16 +11,11 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
-from torchkme._backends import profiles
+from torchkme._backends.cpu_programs import program_of, simd
 from torchkme._backends.routes import Router, gate
-from torchkme._backends.terms import Factor, Plan, Term
+from torchkme._backends.terms import Plan
 from torchkme._backends.tiled import TiledBackend
 from torchkme._numerics import is_moderate
-
-try:
-    _simd = import_module("torchkme._backends._simd")
-except ImportError as error:
-    raise ImportError("its C++ core was not built; reinstall torchkme with GCC or Clang present") from error
 
 _READ = (torch.float32, torch.float64)
 INSTRUCTION_SETS: tuple[str, ...] = ("DEFAULT", "AVX2", "AVX512")
@@ -34,8 +28,8 @@ class CpuBackend(TiledBackend):
         self.instruction_set = instruction_set
         # Torch's own pool obeys torch.set_num_threads and avoids a second OpenMP runtime.
         parallel_for = ctypes.cast(ctypes.CDLL(torch._C.__file__).torch_parallel_for, ctypes.c_void_p).value
-        self.core = _simd.Core(instruction_set, parallel_for, torch.get_num_threads)
-        self.router = Router(_simd.Routes(instruction_set, parallel_for, torch.get_num_threads), self._sweep)
+        self.core = simd.Core(instruction_set, parallel_for, torch.get_num_threads)
+        self.router = Router(simd.Routes(instruction_set, parallel_for, torch.get_num_threads), self._sweep)
 
     def describe(self) -> str:
         return f"available, {self.instruction_set} instructions"
@@ -43,40 +37,36 @@ class CpuBackend(TiledBackend):
     @staticmethod
     def array_of(tensor: Tensor) -> np.ndarray:
         """The same memory, or for half precision a float32 copy."""
-        array: np.ndarray = _simd.view_of(to_dlpack(tensor if tensor.dtype in _READ else tensor.float()))
+        array: np.ndarray = simd.view_of(to_dlpack(tensor if tensor.dtype in _READ else tensor.float()))
         return array
 
     def on_arrays(self, reduction: str, plan: Plan, dtype: torch.dtype, wanted: tuple[int, ...]) -> Callable[..., Any]:
         """That reduction as a function of a list of arrays without a batch axis, with little Python in between."""
         is_double, is_open = dtype is torch.float64, gate(plan)
-        sweep = partial(getattr(self.core, reduction), _compile(plan, wanted), is_double, _simd.UNBATCHED)
+        sweep = partial(getattr(self.core, reduction), program_of(reduction, plan, wanted), is_double, simd.UNBATCHED)
         if is_open is None:
             return sweep
         route = partial(self.router, reduction, plan, wanted, is_double, None)
         return lambda arrays: route(arrays) if is_open(arrays, 1) else sweep(arrays)
 
     def product(self, plan: Plan, operands: Sequence[Tensor], vectors: Tensor, dtype: torch.dtype) -> Tensor:
-        if plan.has_formula:
-            return super().product(plan, operands, vectors, dtype)
-        return torch.from_numpy(self._reduce("product", plan, [*operands, vectors], dtype))
+        result = self._reduce("product", plan, [*operands, vectors], dtype)
+        return super().product(plan, operands, vectors, dtype) if result is None else torch.from_numpy(result)
 
     def row_sums(self, plan: Plan, operands: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
-        if plan.has_formula:
-            return super().row_sums(plan, operands, dtype)
-        return torch.from_numpy(self._reduce("row_sums", plan, operands, dtype))
+        result = self._reduce("row_sums", plan, operands, dtype)
+        return super().row_sums(plan, operands, dtype) if result is None else torch.from_numpy(result)
 
     def softmax(self, plan: Plan, operands: Sequence[Tensor], vectors: Tensor, dtype: torch.dtype) -> list[Tensor]:
         return list(map(torch.from_numpy, self._reduce("softmax", plan, [*operands, vectors], dtype)))
 
     def form(self, plan: Plan, operands: Sequence[Tensor], wanted: Sequence[int], dtype: torch.dtype) -> list[Tensor]:
-        if _compile(plan, tuple(wanted)) is None:
-            return super().form(plan, operands, wanted, dtype)
-        return list(map(torch.from_numpy, self._reduce("form", plan, operands, dtype, tuple(wanted))))
+        results = self._reduce("form", plan, operands, dtype, tuple(wanted))
+        return super().form(plan, operands, wanted, dtype) if results is None else list(map(torch.from_numpy, results))
 
     def dense(self, plan: Plan, operands: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
-        if plan.has_formula:
-            return super().dense(plan, operands, dtype)
-        return torch.from_numpy(self._reduce("dense", plan, operands, dtype))
+        result = self._reduce("dense", plan, operands, dtype)
+        return super().dense(plan, operands, dtype) if result is None else torch.from_numpy(result)
 
     def median_pair(self, points: Tensor, present: Tensor | None) -> Tensor:
         n, width = points.shape[-2:]
@@ -123,8 +113,12 @@ class CpuBackend(TiledBackend):
     def _sweep(
         self, reduction: str, plan: Plan, wanted: tuple[int, ...], is_double: bool, batch: int | None, arrays: list[Any]
     ) -> Any:
-        program = _compile(plan, wanted, reduction == "dense", reduction != "softmax")
-        return getattr(self.core, reduction)(program, is_double, _simd.UNBATCHED if batch is None else batch, arrays)
+        """None if the core has no program for the plan."""
+        widths = (
+            tuple([math.prod(array.shape[batch is not None :][-1:]) for array in arrays]) if plan.has_formula else ()
+        )
+        program, size = program_of(reduction, plan, wanted, widths), simd.UNBATCHED if batch is None else batch
+        return None if program is None else getattr(self.core, reduction)(program, is_double, size, arrays)
 
 
 def load(device: torch.device) -> CpuBackend:
@@ -132,38 +126,3 @@ def load(device: torch.device) -> CpuBackend:
         raise RuntimeError("it takes CPU tensors only")
     capability = torch.backends.cpu.get_cpu_capability()
     return CpuBackend(capability if capability in INSTRUCTION_SETS else "DEFAULT")
-
-
-@lru_cache(maxsize=1024)
-def _compile(plan: Plan, wanted: tuple[int, ...] = (), transpose: bool = False, use_symmetry: bool = True) -> Any:
-    """The core's program; None for formulas, and for the gradient in an explicit matrix."""
-    matrices = {factor.x for term in plan.terms for factor in term.factors if factor.argument == "matrix"}
-    if plan.has_formula or matrices.intersection(wanted):
-        return None
-    terms = []
-    for term in plan.terms:
-        # The core's vector lanes run along x, so a gradient on that side alone needs no transposed tiles.
-        sides = [any(getattr(factor, side) in wanted for factor in term.factors) for side in "xy"]
-        oriented = term.transposed() if transpose or (sides == [False, True] and not matrices) else term
-        terms.append(_compile_term(oriented, use_symmetry and term.is_symmetric()))
-    return _simd.Program(terms, wanted, plan.data_slots, sorted(plan.parameter_slots | plan.shift_slots))
-
-
-def _compile_term(term: Term, symmetric: bool) -> Any:
-    counts = Counter([factor for factor in term.factors if factor.argument != "shift"])
-    factors = [_compile_factor(factor, repeats) for factor, repeats in counts.items()]
-    shifts = [_simd.Shift(factor.x, factor.y) for factor in term.factors if factor.argument == "shift"]
-    pairs = getattr(_simd.Pairs, term.pairs)
-    return _simd.Term(factors, _slot(term.gain), term.coefficient, pairs, _slot(term.mean), symmetric, shifts)
-
-
-def _compile_factor(factor: Factor, repeats: int) -> Any:
-    profile = profiles.decode(factor.profile)
-    forms = [_simd.MaternForm(*part.matern_form()) for part in (profile, profile.derivative())]
-    compiled = _simd.Profile(getattr(_simd.Family, profile.family), *profile[1:], *forms)
-    argument = getattr(_simd.Argument, factor.argument)
-    return _simd.Factor(argument, compiled, *map(_slot, factor[2:]), repeats, factor.decays())
-
-
-def _slot(slot: int | None) -> int:
-    return -1 if slot is None else slot

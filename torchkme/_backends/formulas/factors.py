@@ -37,10 +37,14 @@ def side_of(role: str) -> Side:
 
 
 def with_variables(factors: Sequence[Factor], operands: Sequence[Tensor], batch_axes: int) -> tuple[Factor, ...]:
+    return as_variables(factors, [operand.shape[batch_axes:][-1:].numel() for operand in operands])
+
+
+def as_variables(factors: Sequence[Factor], widths: Sequence[int]) -> tuple[Factor, ...]:
     """Factors of slots as factors of variables, which know their side, slot and width."""
 
     def at(role: str, slot: int) -> Any:
-        return variable(side_of(role), slot, operands[slot].shape[batch_axes:][-1:].numel())
+        return variable(side_of(role), slot, widths[slot])
 
     return tuple([factor._replace(**{role: at(role, slot) for role, slot in factor.roles()}) for factor in factors])
 

@@ -33,7 +33,7 @@ def gate(plan: Plan) -> Callable[[Sequence[Array], int], bool] | None:
                 return True
         return False
 
-    return is_open if sides else None
+    return is_open if sides and not plan.has_formula and "matrix" not in plan.arguments else None
 
 
 class Router:
