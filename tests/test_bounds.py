@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch.nn.functional import pad
 
 import torchkme as kme
 from tests import oracle
@@ -24,9 +25,17 @@ def test_interval_holds_the_value_at_every_rank(name, data):
 @pytest.mark.parametrize(("dimension", "atol", "most"), [(1, 1e-8, 30), (2, 1e-6, 128), (3, 1e-3, 256)])
 def test_smooth_kernels_meet_the_width_at_low_rank(dimension, atol, most, device):
     x, y = torch.randn(9000, dimension, device=device), torch.randn(6000, dimension, device=device) + 0.2
-    bounds = kme.mmd2_bounds(x, y, Gaussian(1.5), atol)
+    bounds = kme.mmd2_bounds(pad(x, (0, 3)), pad(y, (0, 3)), Gaussian(1.5), atol)
     assert bounds.lower <= kme.mmd2(x.double(), y.double(), Gaussian(1.5)) <= bounds.upper <= bounds.lower + atol
     assert bounds.rank <= most
+
+
+@pytest.mark.parametrize("atol", [1e-6, 1e-10])
+@pytest.mark.parametrize("name", ["gaussian", "imq", "laplace"])
+def test_few_columns_allow_for_the_error_of_any_route(name, atol):
+    (make, twin), x, y = KERNELS[name], torch.randn(2000, 1), torch.randn(1500, 1) + 0.2
+    bounds = kme.mmd2_bounds(x, y, make(0.7), atol)
+    assert bounds.lower <= oracle.mmd2(lambda a, b: twin(a, b, 0.7), x, y) <= bounds.upper <= bounds.lower + atol
 
 
 def test_slow_progress_ends_the_trials(monkeypatch):
@@ -39,7 +48,7 @@ def test_slow_progress_ends_the_trials(monkeypatch):
 def test_rare_outliers_become_pivots():
     x, y = torch.randn(60_000), torch.randn(60_000)
     x[torch.randint(60_000, (12,))] = 20.0 * torch.arange(1, 13)
-    bounds = kme.mmd2_bounds(x, y, Gaussian(1.0), 1e-8)
+    bounds = kme.mmd2_bounds(pad(x[:, None], (0, 3)), pad(y[:, None], (0, 3)), Gaussian(1.0), 1e-8)
     assert bounds.upper - bounds.lower <= 1e-8 and bounds.rank < 64
 
 

@@ -217,3 +217,15 @@ def test_the_core_checks_what_it_is_given():
     ):
         with pytest.raises(ValueError):
             call()
+
+
+@pytest.mark.parametrize("kernel", [Gaussian(1.0), Laplace(1.0), None])
+def test_permutation_tests_get_the_same_null(request, monkeypatch, kernel):
+    x, y = torch.randn(300).double(), torch.randn(260).double() + 0.2
+    swept = kme.two_sample_test(x, y, kernel, 99, generator=0)
+    routes = request.getfixturevalue("routes")
+    monkeypatch.setattr("torchkme.significance._blocks._LONG_BLOCK", 1)
+    torch.testing.assert_close(
+        kme.two_sample_test(x, y, kernel, 99, generator=0).null, swept.null, rtol=1e-7, atol=1e-9
+    )
+    assert set(routes) == {"Sorted" if isinstance(kernel, Laplace) else "Grid"}

@@ -53,6 +53,10 @@ class CpuBackend(TiledBackend):
         result = self._reduce("product", plan, [*operands, vectors], dtype)
         return super().product(plan, operands, vectors, dtype) if result is None else torch.from_numpy(result)
 
+    def half_product(self, plan: Plan, operands: Sequence[Tensor], vectors: Tensor, dtype: torch.dtype) -> Tensor:
+        result = self._reduce("half_product", plan, [*operands, vectors], dtype)
+        return super().half_product(plan, operands, vectors, dtype) if result is None else torch.from_numpy(result)
+
     def row_sums(self, plan: Plan, operands: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
         result = self._reduce("row_sums", plan, operands, dtype)
         return super().row_sums(plan, operands, dtype) if result is None else torch.from_numpy(result)
@@ -113,7 +117,9 @@ class CpuBackend(TiledBackend):
     def _sweep(
         self, reduction: str, plan: Plan, wanted: tuple[int, ...], is_double: bool, batch: int | None, arrays: list[Any]
     ) -> Any:
-        """None if the core has no program for the plan."""
+        """None if the core has no program for it."""
+        if reduction == "half_product":
+            return None
         widths = (
             tuple([math.prod(array.shape[batch is not None :][-1:]) for array in arrays]) if plan.has_formula else ()
         )

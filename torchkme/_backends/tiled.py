@@ -73,6 +73,10 @@ class TiledBackend:
             sums += (operands[factor.x] * 0).sum(-1, keepdim=True) + (operands[factor.y] * 0).sum((-2, -1), True)
         return [(totals[..., :-1] / sums.masked_fill(sums == 0, 1)).to(dtype), sums.log() + peaks]
 
+    def half_product(self, plan: Plan, operands: Sequence[Tensor], vectors: Tensor, dtype: torch.dtype) -> Tensor:
+        """The product with any H for which ``H + H'`` is the sum of the terms, which are symmetric and ``distinct``."""
+        return self.product(plan_of(encode([t._replace(pairs="upper") for t in plan.terms])), operands, vectors, dtype)
+
     def row_sums(self, plan: Plan, operands: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
         """The product with a column of ones, for operands without a batch axis."""
         ones = operands[0].new_ones((plan.matrix_shape(operands)[1], 1), dtype=dtype)

@@ -24,7 +24,7 @@ from torchkme._inputs import (
 from torchkme.gram import _algebra as algebra
 from torchkme.gram._centring import Centring, about_origin, centred, less_offsets
 from torchkme.gram._normalized import NormalizedGram, positive_terms
-from torchkme.gram._reductions import LOCAL, Reducer, dense, margins
+from torchkme.gram._reductions import LOCAL, Reducer, dense, half_product, margins
 from torchkme.gram._total import Total
 from torchkme.solvers import Inverse, Solver
 
@@ -149,6 +149,18 @@ class LazyGram:
         rows, columns = [torch.ones(size, 1, dtype=self.dtype, device=self.device) for size in self.shape]
         along_rows, along_columns = margins(self.terms, (rows, columns))
         return along_rows[:, 0], along_columns[:, 0]
+
+    def half_product(self, vectors: Tensor) -> Tensor:
+        """``H @ vectors``, without derivatives, for some H such that ``H + H'`` is the matrix off its diagonal.
+
+        It is all that ``vectors' K vectors`` needs. A sweep takes one triangle for H, which halves its work.
+
+        Raises:
+            ValueError: If the matrix is not symmetric.
+        """
+        if not self.is_symmetric:
+            raise ValueError(f"half_product needs a symmetric matrix, as kernel(x) is; got {self}.")
+        return half_product(self.off_diagonal().terms, self._as_columns(vectors, 1))
 
     def total(self) -> Total:
         """The sum of all entries as a :class:`Total`, which can be taken together with those of other matrices."""

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchkme._backends import choice
-from torchkme._backends.terms import Terms, as_text, encode, pack, points_of
+from torchkme._backends import backend_for, choice
+from torchkme._backends.terms import Terms, as_text, encode, pack, plan_of, points_of
 from torchkme._inputs import working_dtype
 from torchkme.gram import _rules
 from torchkme.gram._algebra import weighted
@@ -65,6 +65,14 @@ def margins(terms: Terms, ones: tuple[Tensor, Tensor]) -> list[Tensor]:
     """The row and column sums from one sweep, without derivatives: the gradients of ``u' K v`` at these ones."""
     spec, operands, slots = _pack(weighted(terms, *ones), ones)
     return run_form(spec, choice.name, slots, False, operands)[1:]
+
+
+def half_product(terms: Terms, vectors: Tensor) -> Tensor:
+    """For symmetric terms on the distinct pairs, without derivatives; see :meth:`LazyGram.half_product`."""
+    spec, operands, _ = _pack(terms)
+    plan, vectors, operands = plan_of(spec), vectors.detach(), [operand.detach() for operand in operands]
+    backend = backend_for(plan, choice.name, vectors.device)
+    return backend.half_product(plan, operands, vectors, plan.dtype(operands, vectors))
 
 
 def _pack(terms: Terms, others: Sequence[Tensor] = ()) -> tuple[str, list[Tensor], tuple[int, ...]]:

@@ -14,15 +14,17 @@ import torch
 from torch import Tensor
 
 from torchkme._out_of_core.rows import Rows, spans
-from torchkme._progress import Advance
+from torchkme._progress import Advance, part_of
 from torchkme.significance._candidates import Candidates
 from torchkme.significance._result import epsilon
 from torchkme.significance._serial import BLOCK_TIMES, Dependence, dependence_of
-from torchkme.significance._shuffles import SCRATCH_ELEMENTS, random_splits
+from torchkme.significance._shuffles import SCRATCH_ELEMENTS, half_block_sums, random_splits
 
 _SMALLER_SIDE_BLOCKS, _MOST_BLOCKS = 100, 768
 _FEWEST_SPLITS, _AMPLE_SPLITS = 40, 500  # the smallest p-value is 1 or 2 over their number
 _TILE_ROWS = 256
+# Tiles share their distances among the kernels. With few columns that saves little, and products can take linear time.
+_NARROW, _LONG_BLOCK = 2, 64
 
 
 class Side(NamedTuple):
@@ -115,7 +117,9 @@ def block_mmd_draws(
 
 def _block_gram(candidates: Candidates, members: Tensor, advance: Advance) -> Tensor:
     """(kernels, blocks, blocks): the float64 sums of each kernel between blocks, from one triangle of tiles."""
-    size, count = members.shape[:2]
+    size, count, width = members.shape
+    if width <= _NARROW and size >= _LONG_BLOCK:
+        return _block_gram_by_products(candidates, members, advance)
     side = _TILE_ROWS if members.is_cpu else 4 * _TILE_ROWS
     groups, ranges = spans(size, max(1, side // count)), spans(count, math.ceil(count / max(1, count // side)))
     tiles = [(members[group, blocks], blocks) for group in groups for blocks in ranges]
@@ -130,3 +134,13 @@ def _block_gram(candidates: Candidates, members: Tensor, advance: Advance) -> Te
     for matrix in half:
         matrix += matrix.T.clone()
     return half
+
+
+def _block_gram_by_products(candidates: Candidates, members: Tensor, advance: Advance) -> Tensor:
+    (size, count), points, sums = members.shape[:2], members.flatten(0, 1), []
+    owners = torch.arange(count, device=members.device).repeat(size)
+    for kernel in candidates.kernels:
+        gram = kernel(points).centrable()
+        half = half_block_sums(gram, owners, owners >= 0, count, part_of(advance, 1 / len(candidates)))
+        sums.append(half + half.T + gram.diagonal().view(size, count).sum(0, dtype=torch.float64).diag())
+    return torch.stack(sums)

@@ -16,12 +16,13 @@ from torchkme._inputs import ArrayLike, as_comparable, check_finite, check_posit
 from torchkme._out_of_core.rows import spans
 from torchkme.features import pivoted_cholesky
 from torchkme.gram import LazyGram, spread_rows
-from torchkme.kernels import Kernel
+from torchkme.kernels import Kernel, RadialKernel
 from torchkme.kernels._arguments import kernel_or_default
 from torchkme.solvers import LandmarkBasis
 
 _EPS = torch.finfo(torch.float64).eps
 _ENTRY_ROUNDING = 256  # of a kernel value, in units of eps times the largest; each column adds one more
+_CONTRACT = 4e-10  # the error that any float64 reduction may have, for weights whose sizes sum to 2
 _RANKS = (32, 64, 128, 256, 512, 1024, 2048, 4096)
 _FACTOR_ELEMENTS, _CHUNK_ELEMENTS = 2**24, 2**20
 _PROBE_ROWS = 16381  # a prime, so that they differ from the rows that the pivots come from
@@ -50,8 +51,8 @@ class Bounds:
 def mmd2_bounds(x: ArrayLike, y: ArrayLike, kernel: Kernel | None = None, atol: float = 1e-6) -> Bounds:
     """An interval no wider than ``atol`` that is certain to hold the biased :func:`mmd2` of these samples.
 
-    Time is linear where the Gram matrix is numerically of low rank: for smooth kernels in about 3 dimensions or
-    fewer. Elsewhere it is that of the exact float64 sum, to which it falls back. The interval covers the
+    Time is linear where the Gram matrix is numerically of low rank: for smooth kernels on points that lie near a
+    space of about 3 dimensions or fewer. Elsewhere it is that of the exact float64 sum, to which it falls back. The interval covers the
     computation, not the sampling of the rows; for that, use :func:`two_sample_test`.
 
     Args:
@@ -75,6 +76,9 @@ def mmd2_bounds(x: ArrayLike, y: ArrayLike, kernel: Kernel | None = None, atol: 
     problem = _Problem(kernel(pooled).widened(), len(x), pooled.shape[1])
     if not (finest := 3 * problem.exact_error) <= atol:
         raise ValueError(f"atol={atol:g} is below the rounding of float64 for this kernel. Use at least {finest:.2g}.")
+    is_narrow = isinstance(kernel, RadialKernel) and pooled.is_cpu and pooled.shape[1] <= 3
+    if is_narrow and 3 * (allowance := problem.exact_error + _CONTRACT * problem.largest) <= atol:
+        return _around(problem.gram.bilinear(problem.weights).item(), allowance)  # which takes linear time
     aim, hardest = _MARGIN * atol, pooled.new_empty(0, dtype=torch.long)
     for rank in _RANKS:
         if not problem.is_worth_trying(rank):
@@ -90,6 +94,10 @@ def mmd2_bounds(x: ArrayLike, y: ArrayLike, kernel: Kernel | None = None, atol: 
             break
         hardest = torch.cat([hardest, missed])  # rare rows escape subsamples, so those found may be pivots next time
     return problem.exact()
+
+
+def _around(value: float, error: float) -> Bounds:
+    return Bounds(max(0.0, value - error), value + error, None)
 
 
 class _Problem:
@@ -167,9 +175,9 @@ class _Problem:
         return Bounds(max(0.0, value - slack), value + slack + remainder, rank), self._worst(residuals)
 
     def exact(self) -> Bounds:
-        x, y = slice(self.n), slice(self.n, None)
-        value = (self.gram[x, x].mean() + self.gram[y, y].mean() - 2 * self.gram[x, y].mean()).item()
-        return Bounds(max(0.0, value - self.exact_error), value + self.exact_error, None)
+        """A triangle is always summed pair by pair, and so has no error but rounding."""
+        value = 2 * self.gram.triu().bilinear(self.weights) + self.diagonal @ self.weights.square()
+        return _around(value.item(), self.exact_error)
 
     def _worst(self, residuals: Tensor) -> Tensor:
         return residuals.topk(min(_HARDEST_ROWS, self.rows)).indices

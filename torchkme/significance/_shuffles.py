@@ -4,6 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchkme._out_of_core.rows import spans
+from torchkme._progress import Advance
 from torchkme.gram import LazyGram
 
 SCRATCH_ELEMENTS = 2**23  # of the largest array in one batch of permutations
@@ -47,6 +49,16 @@ def random_splits(count: int, n: int, size: int, random: np.random.Generator, de
 
 
 def quadratic_forms(gram: LazyGram, diagonal: Tensor, vectors: Tensor) -> Tensor:
-    """``v' K v`` for each column v, from one triangle of K, which is half the work of ``K @ v``."""
-    halves = (gram.triu() @ vectors).addcmul_(diagonal[:, None], vectors, value=0.5)
+    """``v' K v`` for each column v."""
+    halves = gram.half_product(vectors).addcmul_(diagonal[:, None], vectors, value=0.5)
     return 2 * halves.mul_(vectors).sum(0).double()
+
+
+def half_block_sums(gram: LazyGram, owners: Tensor, kept: Tensor, count: int, advance: Advance) -> Tensor:
+    """A float64 H such that ``H + H'`` sums the matrix over the distinct pairs of kept rows, block by block."""
+    half = torch.zeros(count, count, dtype=torch.float64, device=gram.device)
+    for batch in spans(count, max(16, SCRATCH_ELEMENTS // len(owners))):
+        members = (owners[:, None] == torch.arange(batch.start, batch.stop, device=gram.device)) & kept[:, None]
+        half[:, batch].index_add_(0, owners[kept], gram.half_product(members.to(gram.dtype))[kept].double())
+        advance((batch.stop - batch.start) / count)
+    return half

@@ -7,12 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchkme._out_of_core.rows import spans
-from torchkme._progress import Advance
+from torchkme._progress import Advance, part_of
 from torchkme.gram import LazyGram
 from torchkme.significance._result import epsilon
 from torchkme.significance._serial import BLOCK_TIMES, Dependence
-from torchkme.significance._shuffles import SCRATCH_ELEMENTS
+from torchkme.significance._shuffles import half_block_sums
 
 _FEWEST_BLOCKS = 10  # which have 512 distinct patterns of signs
 _MOST_SIGNS = 256  # beyond so many, blocks share a sign at random; the null is as good, and cheaper
@@ -40,14 +39,10 @@ def signed_draws(
     shape = (count, draws)
     signs = torch.from_numpy(random.choice([-1.0, 1.0], shape) if block == 1 else random.normal(size=shape)).to(device)
     signs[:, 0] = 1
-    batches, values, rounding = spans(count, max(16, SCRATCH_ELEMENTS // n)), [], []
+    values, rounding = [], []
     for gram in grams:
         diagonal = gram.diagonal() * kept
-        half = torch.zeros(count, count, dtype=torch.float64, device=device)
-        for batch in batches:
-            members = (owners[:, None] == torch.arange(batch.start, batch.stop, device=device)) & kept[:, None]
-            half[:, batch].index_add_(0, owners[kept], (gram.triu() @ members.to(gram.dtype))[kept].double())
-            advance(1 / (len(batches) * len(grams)))
+        half = half_block_sums(gram, owners, kept, count, part_of(advance, 1 / len(grams)))
         values.append(2 * ((half @ signs) * signs).sum(0) + diagonal.sum(dtype=torch.float64))
         rounding.append(epsilon(gram.dtype) * half.norm())
     return torch.stack(values) / kept.sum() ** 2, torch.stack(rounding) / kept.sum() ** 2

@@ -16,41 +16,25 @@ from torchkme._backends.routes.sorting import Sorted
 ROUTES: tuple[Callable[[Operands, Job, float], Route], ...] = (ClassTotals, Sorted, Grid)
 
 
-def product(operands: Operands, vectors: Array | None) -> Array | None:
-    """The (batch, n, c) product with (batch, m, c) vectors, or with ones."""
+def product(operands: Operands, vectors: Array | None, is_half: bool) -> Array | None:
+    """The (batch, n, c) product with (batch, m, c) vectors, or with ones; or half of it, which is half a sweep."""
     columns, jobs = 1 if vectors is None else vectors.shape[2], []
     for pieces in operands.bundle.groups:
         targets = {piece.left.site: [False] * len(piece.radials) for piece in pieces}
         jobs.append(Job(pieces, list(dict.fromkeys([piece.right for piece in pieces])), targets, columns))
-    routes = cheapest_routes(operands, jobs, False, columns) if _is_narrow(operands) else None
+    routes = (
+        cheapest_routes(operands, jobs, False, columns // 2 if is_half else columns) if _is_narrow(operands) else None
+    )
     if routes is None:
         return None
-    blocks = []
+    blocks, gain = [], 0.5 if is_half else 1
     for block in _blocks(operands, routes, vectors):
         parts = []
         for route in routes:
             route.load([source.times(block) for source in route.job.sources])
-            parts += [_piece_product(route, piece, piece.right.times(block)) for piece in route.job.pieces]
+            parts += [_piece_product(route, piece, piece.right.times(block), gain) for piece in route.job.pieces]
         blocks.append(sum(parts[1:], parts[0]))
     return np.concatenate(blocks, 2) if len(blocks) > 1 else blocks[0]
-
-
-def quadratic_forms(operands: Operands, vectors: Array) -> Array | None:
-    """(batch, c): ``v' K v`` for each column of the vectors, which a grid has without going back to the points."""
-    jobs = [Job(pieces, clouds_of(pieces), {}, vectors.shape[2]) for pieces in operands.bundle.groups]
-    routes = cheapest_routes(operands, jobs, False, vectors.shape[2] // 2) if _is_narrow(operands) else None
-    if routes is None:
-        return None
-    blocks = []
-    for block in _blocks(operands, routes, vectors):
-        parts = []
-        for route in routes:
-            route.load([source.times(block) for source in route.job.sources])
-            for piece in route.job.pieces:
-                weighted = piece._replace(left=piece.left.times(block), right=piece.right.times(block))
-                parts.append(_piece_total(route, weighted) * operands.multiplier(piece.term)[:, None])
-        blocks.append(sum(parts[1:], parts[0]))
-    return np.concatenate(blocks, 1)
 
 
 def form(operands: Operands, wanted: Sequence[int]) -> dict[int | None, Array] | None:
@@ -108,9 +92,9 @@ def _blocks(operands: Operands, routes: Sequence[Route], vectors: Array | None) 
         yield Cloud(weights=(len(operands.arrays) - 1,))
 
 
-def _piece_product(route: Route, piece: Piece, source: Cloud) -> Array:
+def _piece_product(route: Route, piece: Piece, source: Cloud, gain: float) -> Array:
     operands = route.operands
-    share = piece.sign * operands.multiplier(piece.term)
+    share = gain * piece.sign * operands.multiplier(piece.term)
     values = route.multiply(piece.left.site, source, share)
     if piece.term.pairs == "distinct":
         values -= _diagonal_field(operands, piece, source, share)

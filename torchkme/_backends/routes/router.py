@@ -46,7 +46,7 @@ class Router:
         self, name: str, plan: Plan, wanted: tuple[int, ...], is_double: bool, batch: int | None, arrays: list[Array]
     ) -> Any:
         batched = [np.asarray(array)[None] for array in arrays] if batch is None else arrays
-        parts, rest = [], plan.terms
+        parts, rest, is_half = [], plan.terms, name == "half_product"
         with np.errstate(all="ignore"):  # NaN and inf pass silently, as in a sweep
             for bundle in bundles_of(plan):
                 operands = Operands(self.core, self._form, bundle, batched, batch or 1, is_double)
@@ -54,11 +54,11 @@ class Router:
                 if name == "form":
                     part = reductions.form(operands, wanted)
                 else:
-                    part = reductions.product(operands, batched[-1] if name == "product" else None)
+                    part = reductions.product(operands, None if name == "row_sums" else batched[-1], is_half)
                 if part is not None:
                     parts.append(part if name == "form" else {None: part})
                     rest = tuple([term for term in rest if term not in bundle.terms])
-            if not parts:
+            if not parts or (is_half and rest):
                 return self.sweep(name, plan, wanted, is_double, batch, arrays)
             if rest:
                 swept = self.sweep(name, plan_of(encode(rest)), wanted, is_double, batch, arrays)
