@@ -150,10 +150,10 @@ def run_script(script, **environment):
 
 def test_first_use_prints_nothing_and_a_broken_cache_is_rebuilt(tmp_path):
     assert run_script(SCRIPT, KEOPS_CACHE_FOLDER=str(tmp_path)) == ["0.803265"] * 2
-    modules = list(tmp_path.rglob("*.so"))
-    assert modules
-    for path in modules:  # as an interrupted job leaves them
-        path.write_bytes(path.read_bytes()[:20])
+    modules, indexes = list(tmp_path.rglob("*.so")), list(tmp_path.rglob("*.pkl"))
+    assert modules and indexes
+    for path in modules + indexes[:1]:  # as an interrupted job leaves them
+        path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
     assert run_script(SCRIPT, KEOPS_CACHE_FOLDER=str(tmp_path)) == ["0.803265"] * 2
 
 

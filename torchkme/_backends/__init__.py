@@ -1,7 +1,6 @@
 """Backends reduce terms: plain tensors in, plain tensors out. This module chooses one."""
 
 import threading
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -9,6 +8,7 @@ from importlib import import_module
 
 import torch
 
+from torchkme._backends.fallback import FallbackBackend, warn_of_tiles
 from torchkme._backends.mixed import MixedBackend
 from torchkme._backends.moments import MomentBackend
 from torchkme._backends.terms import Plan
@@ -17,6 +17,7 @@ from torchkme._backends.widening import WideningBackend
 
 # Each module has a `load(device)` that returns its backend, or raises with the reason why it cannot.
 _OPTIONAL = ("cpu", "triton", "keops")
+_COMPILING = ("triton", "keops")  # these can still fail once loaded
 _AUTOMATIC = {"auto": {"cpu": "cpu", "cuda": "triton"}, "auto-formula": {"cuda": "keops"}}
 
 
@@ -34,7 +35,12 @@ def use_backend(name: str) -> Iterator[None]:
 
     Args:
         name: ``"auto"`` (the default: the fastest for the device and the kernel), ``"cpu"``,
-            ``"triton"``, ``"keops"`` or ``"torch"``. A backend asked for by name runs or raises.
+            ``"triton"``, ``"keops"`` or ``"torch"``. Where the fastest is broken, ``"auto"`` warns once and takes
+            ``"torch"``.
+
+    Raises:
+        ValueError: For an unknown name.
+        RuntimeError: From a reduction, if the backend that was asked for by name cannot run it.
     """
     names = ("auto", "torch", *_OPTIONAL)
     if name not in names:
@@ -69,13 +75,15 @@ def get_backend(name: str, device: torch.device) -> TiledBackend:
     if name == "torch":
         return TiledBackend()
     if name in _AUTOMATIC:
+        fastest = _AUTOMATIC[name].get(device.type, "torch")
         try:
-            return get_backend(_AUTOMATIC[name].get(device.type, "torch"), device)
+            fast = get_backend(fastest, device)
         except RuntimeError as error:
-            warnings.warn(f"{error} Using the slower tiled backend.", RuntimeWarning, stacklevel=2)
+            warn_of_tiles(error)
             return TiledBackend()
+        return FallbackBackend(fast) if fastest in _COMPILING else fast
     try:
         backend: TiledBackend = import_module(f"{__name__}.{name}").load(device)
-    except (ImportError, RuntimeError) as error:
+    except Exception as error:  # a broken installation can raise anything
         raise RuntimeError(f"The {name!r} backend is unavailable on {device}: {error}.") from error
     return backend
