@@ -54,6 +54,9 @@ def gaussian_mmd(
     contenders = {OURS: dense.step(kme.nn.MMDLoss(kernels.Gaussian(bandwidth, scales=scales)).to(device), x, y)}
     if "dense" in peers:
         contenders |= dense.eager_and_compiled(lambda x, y: dense.mmd2(gram, x.to(wide), y.to(wide)), x, y)
+    if "differences" in peers:  # which the compiler fuses into one loop, and which wins with few features
+        by_differences = partial(dense.mmd2, lambda x, y: ((x[:, None] - y).square().sum(-1) * (-0.5 / d)).exp())
+        contenders["compiled differences"] = dense.step(torch.compile(by_differences, dynamic=False), x, y)
     if "keops" in peers:
         contenders |= {name: dense.step(loss, x, y) for name, loss in keops.mmd_losses(bandwidth).items()}
     return contenders
@@ -112,7 +115,7 @@ def cases(device: torch.device) -> Iterator[Case]:
     for n, d, target, peers in [
         (128, 16, 2, both),
         (512, 128, 1.7, both),
-        (4096, 3, 40, both),
+        (4096, 3, 40, (*both, "differences")),
         (4096, 64, 4, both),
         (4096, 512, 1.6, ("dense",)),
     ]:
@@ -120,7 +123,7 @@ def cases(device: torch.device) -> Iterator[Case]:
     yield Case("MMD n=4096 d=64, five bandwidths", partial(gaussian_mmd, 4096, 64, device, (0.25, 0.5, 1, 2, 4)), 3)
     yield Case("HSIC n=4096 d=64 and 8", partial(dependence, "HSIC", 4096, 64, 8, device), 5)
     for n, d in [(33, 5), (1001, 9), (2500, 37), (257, 1025)]:
-        yield Case(f"MMD n={n} d={d}", partial(gaussian_mmd, n, d, device))
+        yield Case(f"MMD n={n} d={d}", partial(gaussian_mmd, n, d, device, peers=("dense", "differences")))
     for dtype, tolerance in [(torch.float64, 1e-9), (torch.bfloat16, 1e-2)]:
         yield Case(
             f"MMD n=2048 d=64, {dtype}", partial(gaussian_mmd, 2048, 64, device, dtype=dtype), tolerance=tolerance

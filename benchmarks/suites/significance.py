@@ -122,15 +122,15 @@ def independence(n: int, d: int, e: int, permutations: int, device: torch.device
 
 
 def beside_hyppo(name: str, n: int, d: int, device: torch.device) -> Contenders:
-    """hyppo normalises its statistic, so the results are the p-values."""
+    """hyppo's default null is a chi-squared approximation. Its statistic is another, so the results are decisions."""
     from hyppo.independence import Hsic
     from hyppo.ksample import MMD
 
     x, y = two_samples(n, d, device) if name == "two_sample_test" else paired_samples(n, d, d, device)
     theirs, arrays = MMD if name == "two_sample_test" else Hsic, (x.double().cpu().numpy(), y.double().cpu().numpy())
     return {
-        OURS: lambda: torch.tensor(getattr(kme, name)(x, y, permutations=1000).pvalue),
-        "hyppo": lambda: torch.tensor(theirs().test(*arrays, reps=1000, auto=False).pvalue),
+        OURS: lambda: torch.tensor(getattr(kme, name)(x, y).pvalue < 0.01).float(),
+        "hyppo": lambda: torch.tensor(theirs().test(*arrays).pvalue < 0.01).float(),
     }
 
 
@@ -183,7 +183,7 @@ def cases(device: torch.device) -> Iterator[Case]:
     yield Case("two_sample_test n=2048 d=64, 500 permutations", partial(two_sample, 2048, 64, 500, device), 2)
     yield Case("two_sample_test n=100 d=8, 999 permutations", partial(two_sample, 100, 8, 999, device))
     for name, n, d in [("two_sample_test", 200, 10), ("independence_test", 400, 1), ("independence_test", 400, 10)]:
-        yield Case(f"{name} n={n} d={d}, defaults, beside hyppo", partial(beside_hyppo, name, n, d, device), 20)
+        yield Case(f"{name} n={n} d={d}, defaults, beside hyppo", partial(beside_hyppo, name, n, d, device))
     for n, d, e in [(100, 8, 8), (2048, 1, 1), (2048, 64, 1), (2048, 64, 8), (1024, 512, 512)]:
         yield Case(
             f"independence_test n={n} d={d} and {e}, 199 permutations", partial(independence, n, d, e, 199, device)

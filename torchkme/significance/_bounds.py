@@ -52,8 +52,8 @@ def mmd2_bounds(x: ArrayLike, y: ArrayLike, kernel: Kernel | None = None, atol: 
     """An interval no wider than ``atol`` that is certain to hold the biased :func:`mmd2` of these samples.
 
     Time is linear where the Gram matrix is numerically of low rank: for smooth kernels on points that lie near a
-    space of about 3 dimensions or fewer. Elsewhere it is that of the exact float64 sum, to which it falls back. The interval covers the
-    computation, not the sampling of the rows; for that, use :func:`two_sample_test`.
+    space of about 3 dimensions or fewer. Elsewhere it is that of the exact float64 sum, to which it falls back. The
+    interval covers the computation, not the sampling of the rows; for that, use :func:`two_sample_test`.
 
     Args:
         x: A sample of shape (n, d), or (n,) for scalars.
