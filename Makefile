@@ -18,8 +18,9 @@ demo: $(VENV)/with-demo
 test: $(VENV)/with-dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal $(ARGS)
 
+# An older torch brings Triton 3.6, whose interpreter fails on NumPy 2.4.
 test-torch:
-	$(MAKE) test TORCH=$(VERSION) VENV=$(FOLDER)
+	$(MAKE) test TORCH=$(VERSION) VENV=$(FOLDER) PINS="'numpy<2.4'"
 
 lint: $(VENV)/with-dev
 	$(BIN)/ruff check .
@@ -60,7 +61,7 @@ $(BIN)/python:
 
 $(VENV)/with-%: pyproject.toml setup.py $(CPP) | $(BIN)/python
 	$(BIN)/pip install -q torch==$(TORCH)
-	$(BIN)/pip install -q torch==$(TORCH) -e ".[$*]"
+	$(BIN)/pip install -q torch==$(TORCH) $(PINS) -e ".[$*]"
 	touch $@
 
 .venv-wheel/ready:
