@@ -53,7 +53,8 @@ def test_recorded_formulas(name, kernel, symmetric, device):
 @pytest.mark.parametrize("loss", [kme.mmd2, kme.hsic, kme.cka, kme.mmd_power, lambda x, y, k: kme.dhsic([x, y, y], k)])
 def test_a_loss_is_one_node(loss):
     x, y = torch.randn(9, 2, requires_grad=True), torch.randn(9, 2)
-    (leaf,) = [node for node, _ in loss(x, y, Gaussian(1.0)).grad_fn.next_functions if node is not None]
+    value = loss(x, y, Gaussian(1.0))
+    (leaf,) = [node for node, _ in value.grad_fn.next_functions if node is not None]
     assert leaf.variable is x
 
 

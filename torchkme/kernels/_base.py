@@ -166,7 +166,8 @@ def distance_blocks(profile: str, points: Sequence[Tensor], metric: Tensor | Non
 
 def blocks_of(kernel: Kernel, samples: Sequence[Tensor], pool: Pool) -> Blocks:
     """By ``blocks`` wherever that will do, as a subclass of any kernel may have overridden it."""
-    return kernel.blocks(*samples) if pool is WHOLE or kernel.is_resolved else kernel.pooled_blocks(samples, pool)
+    is_whole = pool.present is None and not pool.anchored
+    return kernel.blocks(*samples) if is_whole or kernel.is_resolved else kernel.pooled_blocks(samples, pool)
 
 
 def with_medians(kernel: _Self, samples: Sequence[ArrayLike], pool: Pool) -> _Self:
