@@ -21,7 +21,7 @@ from tqdm.auto import trange
 import torchkme as kme
 from torchkme.kernels import Deep, Gaussian, Polynomial
 
-BATCH, NOISE, FEATURES, REFERENCE, LANDMARKS, HELD_OUT = 256, 16, 256, 10_000, 512, 5000
+BATCH, NOISE, FEATURES, REFERENCE, LANDMARKS, HELD_OUT = 256, 8, 256, 10_000, 512, 5000
 SCALES = (1 / 8, 1 / 4, 1 / 2, 1)
 FILES = [f"{part}-{kind}-ubyte.gz" for part in ("train", "t10k") for kind in ("images-idx3", "labels-idx1")]
 
@@ -70,6 +70,8 @@ def new_generator():
 
 def kid_and_recall(features, held_out):
     """Recall is the share of held-out images that are as near to one of ours as that is to its fifth neighbour."""
+    mean, spread = held_out.mean(0), held_out.std(0).mean()  # KID depends on the units of the features
+    features, held_out = (features - mean) / spread, (held_out - mean) / spread
     kid = kme.mmd2(features.double(), held_out, Polynomial(3, 1 / FEATURES, 1), unbiased=True)
     radii = torch.cdist(features, features).kthvalue(6).values
     return kid.item(), (torch.cdist(held_out, features) <= radii).any(1).float().mean().item()
@@ -89,7 +91,7 @@ def main():
     encoder, judge = [trained_encoder(images, labels, 3 if arguments.quick else 1000) for _ in range(2)]
 
     # A classifier's features ignore much of an image. The second part of the kernel holds the generator to the rest.
-    kernel = Deep(encoder, Gaussian(scales=SCALES)) + Gaussian(scales=SCALES)
+    kernel = 0.25 * Deep(encoder, Gaussian(scales=SCALES)) + Gaussian(scales=SCALES)
     loss = kme.nn.MMDLoss(kernel, unbiased=True).fit(images[:REFERENCE], 8 if arguments.quick else LANDMARKS)
     generator, noise = new_generator(), torch.randn(len(held_out[:HELD_OUT]), NOISE)
     untrained = generator(noise).detach()
@@ -97,17 +99,14 @@ def main():
     minimise(lambda: loss(generator(torch.randn(BATCH, NOISE))), generator, steps, 5e-3, "Generator")
 
     samples = {"Untrained": untrained, "Generated": generator(noise), "Real": images[-len(noise) :]}
-    target = judge(held_out[:HELD_OUT])
-    mean, spread = target.mean(0), target.std(0).mean()
-    scores = {
-        name: kid_and_recall((judge(rows) - mean) / spread, (target - mean) / spread) for name, rows in samples.items()
-    }
+    scores = {name: kid_and_recall(judge(rows), judge(held_out[:HELD_OUT])) for name, rows in samples.items()}
     for name, (kid, recall) in scores.items():
         print(f"{name}: held-out KID {kid:.4f}, recall {recall:.2f}")
 
     figure, panels = plt.subplots(1, 2, figsize=(9, 3.9), layout="constrained")
     for panel, name in zip(panels, ("Generated", "Real"), strict=True):
-        panel.imshow(samples[name][:48].view(6, 8, 28, 28).transpose(1, 2).reshape(6 * 28, 8 * 28), cmap="gray_r")
+        sheet = samples[name][:48].view(6, 8, 28, 28).transpose(1, 2).reshape(6 * 28, 8 * 28)
+        panel.imshow(sheet.numpy(), cmap="gray_r")
         panel.set_title("{}: KID {:.3f}, recall {:.2f}".format(name, *scores[name]))
         panel.set_axis_off()
     figure.savefig(arguments.output, dpi=100)
