@@ -195,6 +195,16 @@ def test_kernels_can_be_made_inside_a_compiled_function():
         assert_close(compiled(x, y, *settings), loss(x, y, *settings))
 
 
+def test_a_bandwidth_for_each_feature_compiles_with_dynamic_shapes():
+    kernel, (x, y) = kernels.Gaussian([1.0, 2.0, 3.0]), samples(9)
+    prior = kme.nn.GaussianPriorLoss(kernel)
+
+    def loss(x, y):
+        return kme.mmd2(x, y, kernel) + prior(x)
+
+    assert_close(torch.compile(loss, fullgraph=True, dynamic=True, backend="aot_eager")(x, y), loss(x, y))
+
+
 def test_a_compiled_log_density_has_its_score_in_inference_mode():
     (ours, twin), (x, y) = pair("ksd"), samples(9)
     with torch.inference_mode():

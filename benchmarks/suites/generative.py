@@ -148,5 +148,5 @@ def cases(device: torch.device) -> Iterator[Case]:
     }
     for name, build in losses.items():
         for n, target in [(64, 1), (512, 1.5), (4096, 3)]:
-            yield Case(f"{name} n={n} d={WIDTH}", partial(build, n, device), target, 0.05 if "slices" in name else 1e-3)
+            yield Case(f"{name} n={n} d={WIDTH}", partial(build, n, device), target, 0.02 if "slices" in name else 1e-3)
     yield Case(f"MMD in 256 sets of 32 to 96 rows d={WIDTH}", partial(ragged, 256, device), 1)

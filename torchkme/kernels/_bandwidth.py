@@ -135,7 +135,7 @@ class RadialKernel(Kernel):
             base = self._wide_median(points, pool)
             base = base if self.running is None else self.running(base)
         bandwidth = self._stretched(base)
-        if bandwidth.ndim and bandwidth.shape[0] not in (1, points[0].shape[1]):
+        if bandwidth.numel() != 1 and bandwidth.shape[0] != points[0].shape[1]:
             raise ValueError(
                 f"bandwidth has {bandwidth.shape[0]} entries but the points have shape {tuple(points[0].shape)}. "
                 "Give one per feature; for several bandwidths at once, use scales=."

@@ -49,7 +49,7 @@ def _bandwidth(kernel: Gaussian, z: Tensor) -> Tensor | float:
         bandwidth: Tensor = kernel.bandwidth
         if bandwidth.numel() == 1 and not bandwidth.requires_grad and is_readable(bandwidth):
             return float(bandwidth)
-        if bandwidth.numel() not in (1, d):
+        if bandwidth.numel() != 1 and bandwidth.numel() != d:
             raise ValueError(
                 f"bandwidth has {bandwidth.numel()} entries, but the points or their slices have {d} feature(s). "
                 "Give one number, or one per feature; for several bandwidths at once, use scales=."

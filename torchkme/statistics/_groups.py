@@ -17,7 +17,7 @@ from torchkme._inputs import (
     Weights,
     as_comparable,
     as_sample,
-    check_same_device,
+    beside,
     to_widest,
     without_half,
     working_dtype,
@@ -95,7 +95,7 @@ def _as_groups(groups: ArrayLike | None, sample: Tensor, name: str) -> tuple[Ten
             f"{name} must hold a label or a row of memberships for each of the {sample.shape[0]} rows, "
             f"got shape {tuple(table.shape)}."
         )
-    check_same_device(table, sample, (name, "its sample"))
+    table = beside(table, sample, (name, "its sample"))
     if table.shape[1] == 1:
         is_whole = not table.is_floating_point() and table.dtype is not torch.bool
         if is_whole or getattr(groups, "ndim", 1) == 1:

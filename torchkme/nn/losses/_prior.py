@@ -10,7 +10,7 @@ from torchkme._state import Stateful
 from torchkme.gram import LOCAL, Group, LazyGram, Total, fused, reducer_for
 from torchkme.kernels import Gaussian, normal_grams
 
-_SCALES = (1 / 4, 1 / 2, 1.0, 2.0, 4.0)  # chosen by benchmarks/studies/priors.py
+_SCALES = (1 / 4, 1 / 2, 1.0, 2.0, 4.0)  # the wide ones reach codes that have strayed, and the narrow ones see detail
 
 
 def _from_prior(Kzz: LazyGram, Kzp: LazyGram, Kpp: LazyGram, unbiased: bool) -> Total:
