@@ -70,12 +70,13 @@ def mmd2(
     nonnegative = kernel.is_conditionally_positive and not unbiased
     is_weighted = x_weights is not None or y_weights is not None
     is_grouped = x_groups is not None or y_groups is not None
-    if unbiased or is_weighted or is_grouped:
-        x, y = as_comparable(x, y, min_rows=min_rows)
-    if not is_weighted:
-        if is_grouped:
-            return grouped_mmd2(x, y, (x_groups, y_groups), None, kernel, unbiased, reducer)
+    if not (is_weighted or is_grouped):
+        if unbiased:
+            x, y = as_comparable(x, y, min_rows=min_rows)
         return _mmd2(*kernel.grams(x, y, None, reducer), None, None, unbiased, nonnegative=nonnegative)
+    x, y = as_comparable(x, y, min_rows=min_rows)
+    if not is_weighted:
+        return grouped_mmd2(x, y, (x_groups, y_groups), None, kernel, unbiased, reducer)
     p, q = as_weights(x_weights, x, "x_weights", min_rows), as_weights(y_weights, y, "y_weights", min_rows)
     if is_grouped:
         value = grouped_mmd2(x, y, (x_groups, y_groups), (p, q), kernel, unbiased, reducer)
