@@ -1,7 +1,7 @@
 """A Gram matrix that is never stored."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import reduce
 from operator import and_
 from typing import Any, Literal
@@ -48,7 +48,8 @@ class LazyGram:
 
     terms: Terms
     positive_definite: bool = False  # of the kernel; the matrix is so if it is also symmetric
-    reducer: Reducer = LOCAL  # which may share the work among ranks
+    # It may share the work among ranks. Torch 2.10 cannot compile an object as a default.
+    reducer: Reducer = field(default_factory=lambda: LOCAL)
     centring: Centring | None = None
 
     __array_ufunc__ = None  # so that NumPy leaves `array @ K` to __rmatmul__
@@ -84,7 +85,7 @@ class LazyGram:
     def is_linear(self) -> bool:
         """Whether it is a multiple of ``x[i] . y[j]``."""
         first, *others = self.terms[0].factors
-        return len(self.terms) == 1 and not others and first.is_linear(through_origin=True)
+        return len(self.terms) == 1 and len(others) == 0 and first.is_linear(through_origin=True)
 
     @property
     def T(self) -> "LazyGram":
