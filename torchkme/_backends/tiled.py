@@ -68,10 +68,7 @@ class TiledBackend:
             part = (others * envelope(tile.exponents - peak)) @ vectors[..., tile.columns, :]
             totals[..., tile.rows, :].mul_((earlier - peak).exp_()).add_(part)
             earlier.copy_(peak)
-        sums = totals[..., -1:]
-        for factor in [factor for term in plan.terms for factor in term.factors if factor.argument != "shift"]:
-            sums += (operands[factor.x] * 0).sum(-1, keepdim=True) + (operands[factor.y] * 0).sum((-2, -1), True)
-        return [(totals[..., :-1] / sums.masked_fill(sums == 0, 1)).to(dtype), sums.log() + peaks]
+        return softmax_results(plan, operands, totals[..., :-1], totals[..., -1:], peaks, dtype)
 
     def half_product(self, plan: Plan, operands: Sequence[Tensor], vectors: Tensor, dtype: torch.dtype) -> Tensor:
         """The product with any H for which ``H + H'`` is the sum of the terms, which are symmetric and ``distinct``."""
@@ -159,6 +156,16 @@ def contiguous_problems(batch: Tensor, dtype: torch.dtype | None = None) -> Tens
     if batch.stride(0) == 0:
         return batch[:1].to(dtype).contiguous().expand(batch.shape)
     return batch.to(dtype).contiguous()
+
+
+def softmax_results(
+    plan: Plan, operands: Sequence[Tensor], products: Tensor, sums: Tensor, peaks: Tensor, dtype: torch.dtype
+) -> list[Tensor]:
+    """The means and the logarithms of the sums, from products and sums in units of ``exp(peaks)``."""
+    factors = [factor for term in plan.terms for factor in term.factors if factor.argument != "shift"]
+    for x, y in {(factor.x, factor.y) for factor in factors}:  # a point that is not finite gives NaN
+        sums = sums + (operands[x] * 0).sum(-1, keepdim=True) + (operands[y] * 0).sum((-2, -1), keepdim=True)
+    return [(products / sums.masked_fill(sums == 0, 1)).to(dtype), sums.log() + peaks]
 
 
 def nan_unless_finite(plan: Plan, operands: Sequence[Tensor]) -> Tensor:

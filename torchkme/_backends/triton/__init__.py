@@ -13,7 +13,7 @@ import triton
 from torch import Tensor
 
 from torchkme._backends.terms import Plan
-from torchkme._backends.tiled import TiledBackend, contiguous_problems
+from torchkme._backends.tiled import TiledBackend, contiguous_problems, softmax_results
 from torchkme._backends.triton import shapes
 from torchkme._backends.triton.launch import Settings, add_job, total_shift
 from torchkme._backends.triton.schedule import Buffer, Schedule
@@ -58,11 +58,7 @@ class TritonBackend(TiledBackend):
         peak_jobs, sum_jobs = softmax_jobs(plan, len(operands), len(operands) + 1 if columns else None)
         self._run(peak_jobs, [*operands, peaks, vectors], [peaks], dtype)
         self._run(sum_jobs, [*operands, peaks, vectors], [sums, products], dtype)
-        for x, y in {
-            (factor.x, factor.y) for term in plan.terms for factor in term.factors if factor.x not in plan.shift_slots
-        }:
-            sums += (operands[x] * 0).sum(-1, keepdim=True) + (operands[y] * 0).sum((-2, -1), keepdim=True)
-        return [(products / sums.masked_fill(sums == 0, 1)).to(dtype), sums.log() + peaks.double() * math.log(2)]
+        return softmax_results(plan, operands, products, sums, peaks.double() * math.log(2), dtype)
 
     def row_sums(self, plan: Plan, operands: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
         if not plan.arguments <= _FUSED:

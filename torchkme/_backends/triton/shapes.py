@@ -70,7 +70,7 @@ def hardware(capability: tuple[int, int], processors: int) -> Hardware:
         tensor = {}
     elif major == 9:
         tensor = _HOPPER
-    elif major in (10, 11) and TorchVersion(triton.__version__) < (3, 8):
+    elif major in (10, 11) and TorchVersion(triton.__version__) < "3.8":
         tensor = _WITHOUT_TENSOR_MEMORY
     else:
         tensor = _PORTABLE
