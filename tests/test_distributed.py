@@ -119,6 +119,22 @@ def _normalised_reductions():
     _check_gradients(model, twin)
 
 
+def _layers_are_compared_on_the_global_batch():
+    x, y = _batch()
+    twin = torch.nn.Linear(3, 3, bias=False).double()
+    model, (own_x, own_y) = DistributedDataParallel(copy.deepcopy(twin)), _own(x, y)
+    value, expected = kme.cka_matrix([model(own_x), own_y], distributed=True), kme.cka_matrix([twin(x), y])
+    assert_close(value, expected)
+    value.sum().backward()
+    expected.sum().backward()
+    _check_gradients(model, twin)
+    own, whole = kme.stream.StreamingCKA(), kme.stream.StreamingCKA()
+    for rank in range(1, dist.get_world_size()):  # the first has seen nothing
+        for stream in (own, whole) if rank == dist.get_rank() else (whole,):
+            stream.update([x[rank::3], y[rank::3]])
+    assert_close(own.across_ranks().compute(), whole.compute())
+
+
 def _each_rank_reduces_its_share():
     engine, pairs = get_backend("auto", CPU), []
     form = engine.form
@@ -182,6 +198,7 @@ def _run_rank(rank, size, store):
     _a_loss_can_live_inside_ddp()
     _other_inputs()
     _normalised_reductions()
+    _layers_are_compared_on_the_global_batch()
     _each_rank_reduces_its_share()
     _bad_shapes_raise_on_every_rank()
     _subgroup() if size == 3 else _compiled()

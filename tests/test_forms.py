@@ -58,6 +58,12 @@ def streamed(estimator, *updates):
     return estimator.compute().value
 
 
+def streamed_cka(xs, ys):
+    estimator = stream.StreamingCKA()
+    estimator.update(xs, ys)
+    return estimator.compute()
+
+
 # Each takes two tables from one space.
 CALLS = {
     "mmd2": kme.mmd2,
@@ -69,6 +75,9 @@ CALLS = {
     "kernel_pca": lambda x, y: kme.kernel_pca(None, x, 2).transform(y).abs(),
     "hsic": kme.hsic,
     "cka": kme.cka,
+    "cka_matrix": lambda x, y: kme.cka_matrix([x, y], [y]),
+    "log_sum": lambda x, y: UNIT(x, y).log_sum(1),
+    "normalize": lambda x, y: UNIT(x, y).log_weighted(right=TARGET).normalize(1) @ TARGET,
     "dhsic": lambda x, y: kme.dhsic([x, y, x]),
     "ksd2": lambda x, y: kme.ksd2(x, torch.neg),
     "kernel": lambda x, y: UNIT(x, y).sum(1),
@@ -95,6 +104,7 @@ CALLS = {
     "Koopman.score": lambda x, y: nn.Koopman().fit(x).score(y, count=2),
     "NystromFeatures": lambda x, y: features.NystromFeatures(None, x)(y).square().sum(1),
     "StreamingMMD": lambda x, y: streamed(stream.StreamingMMD(UNIT, 32), (x, y)),
+    "StreamingCKA": lambda x, y: streamed_cka([x], [y]),
     "StreamingHSIC": lambda x, y: streamed(stream.StreamingHSIC(UNIT, UNIT, 16), (x, x), (y, y)),
     "DriftDetector": lambda x, y: stream.DriftDetector(x, window=4, mean_time=20).update(y).statistics[3:],
     "two_sample_test": lambda x, y: outcome(kme.two_sample_test(x, y, None, 19, 0)),
