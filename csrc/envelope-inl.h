@@ -53,12 +53,18 @@ class Envelope {
     sides_[1] = read_side(call, scratch, block.y, &Shift::y);
   }
 
-  // Starts a tile's exponents with its shifts.
+  // A tile's exponents start with its shifts, lose the decays, and end with what rounding took from the shifts.
+  // Without that, the rows of a normalised matrix would miss a sum of 1 by all of it.
   void start(int x_tile, int y_tile, int rows) {
     const T *x = sides_[0].shifts[x_tile], *y = sides_[1].shifts[y_tile];
     for (int j = 0; j < rows; ++j) {
       KME_UNROLL for (int i = 0; i < kTile; i += kLanes<T>) store(tile_ + j * kTile + i, -y[j] - load(x + i));
     }
+  }
+
+  void end(int x_tile, int y_tile, int rows) {
+    if (block_.term->shifts.empty()) return;
+    subtract_offsets(tile_, sides_[0].residues[x_tile], sides_[1].residues[y_tile], tile_, rows);
   }
 
   void subtract(const T* decays, T times, int rows) {
@@ -113,11 +119,11 @@ class Envelope {
 
  private:
   struct Side {
-    Panels<T> shifts, sums;
+    Panels<T> shifts, residues, sums;
   };
 
   Side read_side(const Call& call, Scratch& scratch, const Span& span, int Shift::*role) const {
-    Side side{zero_panels<T>(scratch, span, 1)};
+    Side side{zero_panels<T>(scratch, span, 1), zero_panels<T>(scratch, span, 1)};
     const std::vector<Shift>& shifts = block_.term->shifts;
     if (std::any_of(shifts.begin(), shifts.end(), [&](const Shift& shift) { return gradients_[shift.*role]; }))
       side.sums = zero_panels<T>(scratch, span, 1);
@@ -128,6 +134,7 @@ class Envelope {
         total += std::isinf(own) ? std::abs(own) : own;
       }
       side.shifts.data[i] = total;
+      side.residues.data[i] = std::isinf(T(total)) ? 0 : total - T(total);
     }
     return side;
   }

@@ -35,6 +35,7 @@ class BlockSweep {
         i_ = i, j_ = j, mirrored_ = term.symmetric && !diagonal;
         if (envelope_) envelope_->start(i, j, region_.rows);
         for (FactorBlock<T>& factor : factors_) factor.evaluate(i, j, region_);
+        if (envelope_) envelope_->end(i, j, region_.rows);
         if (call.reduction == Reduction::kSoftmax) {
           add_softmax();
         } else if (envelope_) {

@@ -115,6 +115,11 @@ def test_a_symmetric_matrix_without_its_diagonal(backend):
     _assert_matches(K.normalize("both").bilinear(v), (twins[1] * (both @ twins[1])).sum(), inputs, twins)
 
 
+def test_rows_sum_to_one_in_float32(backend):
+    sums = Laplace(0.013)(*_apart(50, 60, 2)).normalize(1).sum(1)
+    assert_close(sums, torch.ones(50), rtol=0, atol=1e-6)
+
+
 def test_rows_that_span_many_blocks(backend):
     x, y, v = torch.randn(5, 1), torch.linspace(9, 3, 1700)[:, None], torch.randn(1700, 2)
     for order in (torch.arange(1700), torch.arange(1700).flip(0)):

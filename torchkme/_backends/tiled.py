@@ -211,14 +211,16 @@ class _Tile:
             self.arguments.append(argument)
             self.values.append(value)
         if enveloped:
-            self.exponents = torch.zeros_like(self.values[0])
-            if self.shifts:
-                self.exponents -= _total_shift([operands[shift.x][..., rows, :] for shift in self.shifts], dtype)
-                self.exponents -= _total_shift([operands[shift.y][..., columns, :] for shift in self.shifts], dtype).mT
-            for decay in self.decays:
-                if decay is not None:
-                    self.exponents -= decay
+            self.exponents = self._exponents(operands)
             self.values.append(envelope(self.exponents))
+
+    def _exponents(self, operands: Sequence[Tensor]) -> Tensor:
+        """Summed in the dtype of the shifts, whose rounding would keep normalised rows from summing to 1."""
+        parts = [decay for decay in self.decays if decay is not None]
+        for shift in self.shifts:
+            sides = operands[shift.x][..., self.rows, :], operands[shift.y][..., self.columns, :].mT
+            parts += [side.masked_fill(side.isinf(), torch.inf) for side in sides]
+        return reduce(torch.sub, parts, torch.zeros_like(self.values[0])).to(self.values[0].dtype)
 
     def _parts(self, group: Sequence[Factor]) -> Iterator[tuple[str, int, Any]]:
         """Each role in the group, its slot, and the index of this tile's part of that operand."""
@@ -273,10 +275,6 @@ class _Tile:
 
 def _value(profile: Profile, q: Tensor, decay: Tensor | None) -> Tensor:
     return evaluate(profile, q) if decay is None else remainder(profile, q, decay)
-
-
-def _total_shift(shifts: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
-    return reduce(torch.add, [shift.masked_fill(shift.isinf(), torch.inf) for shift in shifts]).to(dtype)
 
 
 def _tile_edge(like: Tensor) -> int:

@@ -34,16 +34,19 @@ class WideningBackend(TiledBackend):
         precision = _precision(plan, operands, dtype)
         means, log_sums = self.sweeps.softmax(plan, operands, vectors, precision)
         # A row that seems empty may only have distances whose squares overflow.
-        if precision is not torch.float64 and _is_large(log_sums.nan_to_num(0)):
+        if precision is not torch.float64 and _is_large(log_sums, infinity=torch.inf):
             means, log_sums = self.sweeps.softmax(plan, operands, vectors, torch.float64)
         return [means.to(dtype), log_sums]
 
 
 def _precision(plan: Plan, operands: Sequence[Tensor], dtype: torch.dtype) -> torch.dtype:
-    if dtype is torch.float64 or any(_is_large(operands[slot].nan_to_num(0, 0, 0)) for slot in plan.shift_slots):
+    if dtype is torch.float64 or any(_is_large(operands[slot], infinity=0) for slot in plan.shift_slots):
         return torch.float64
     return dtype
 
 
-def _is_large(shifts: Tensor) -> bool:
-    return shifts.numel() > 0 and torch.linalg.vector_norm(shifts, torch.inf).item() > _LARGEST_SHIFT
+def _is_large(shifts: Tensor, infinity: float) -> bool:
+    """An infinite shift counts as ``infinity``, and NaN as 0. The usual case takes one operation."""
+    if not shifts.numel() or torch.linalg.vector_norm(shifts, torch.inf).item() <= _LARGEST_SHIFT:
+        return False
+    return shifts.abs().nan_to_num_(0, infinity).amax().item() > _LARGEST_SHIFT
