@@ -12,6 +12,9 @@ namespace {
 constexpr int kLongestEdge = 16, kShortestEdge = 3;
 constexpr std::int64_t kPanelElements = 1 << 18;
 constexpr int kBlocksPerThread = 3;
+// Packing and committing a block take a fixed number of passes over its panels, so their share of the time goes as
+// 1 / edge whatever the width. A call of so many blocks repays the fresh pages of a longer edge than wide points get.
+constexpr int kEdgeOfLongCalls = 8, kBlocksOfLongCalls = 100;
 constexpr int kPanelsPerSide = 4;  // at most: the points, two changed copies of them, and their gradient
 // Costs count one feature of one tile. A profile costs about 12; waking a thread pays from about 150.
 constexpr double kProfileCost = 12, kCostPerThread = 150;
@@ -52,7 +55,8 @@ BlockCursor::BlockCursor(const Call& call, const Term* first, const Term* last, 
   }
   threads_ = std::clamp<double>(cost / kCostPerThread, 1, max_threads);
   const double balanced = threads_ == 1 ? kLongestEdge : std::sqrt(tiles / (kBlocksPerThread * threads_));
-  int edge = std::clamp<double>(balanced, kShortestEdge, longest_edge(widest));
+  const int repaid = std::min<double>(kEdgeOfLongCalls, std::sqrt(tiles / (kBlocksOfLongCalls * threads_)));
+  int edge = std::clamp<double>(balanced, kShortestEdge, std::max(repaid, longest_edge(widest)));
   // Within the limit on scratch, blocks shrink first, and then threads go.
   const double tile_bytes = 2.0 * kPanelsPerSide * kTile * widest * number_bytes;
   while (edge > 1 && affordable_threads(edge * tile_bytes, threads_) < threads_) --edge;
