@@ -5,18 +5,27 @@ constexpr int kBlockRows = KME_VECTOR_BYTES == 64 ? 8 : 6, kBlockVectors = KME_V
 // Features per pass: two panels of this depth and a tile stay in L1, and float32 sums stay short.
 constexpr int kDepth = 64;
 
+// One step of a product along its depth.
+struct MultiplyAdd {
+  template <class T>
+  KME_INLINE Vec<T> operator()(Vec<T> sum, T left, Vec<T> right) const {
+    return sum + left * right;
+  }
+};
+
 // c[r][lanes] (+)= sum over k of a[r * kRowStep + k * kDepthStep] * b[k][lanes], on rows [first, last).
 // Whole blocks beyond the first `lanes` are left alone.
-template <int kRows, int kVectors, int kRowStep, int kDepthStep, class T>
+template <int kRows, int kVectors, int kRowStep, int kDepthStep, class T, class Step = MultiplyAdd>
 KME_INLINE void multiply_blocks(const T* a, const T* b, int depth, int lanes, bool add, T* c, std::int64_t first,
-                                std::int64_t last) {
+                                std::int64_t last, Step step = {}) {
   for (std::int64_t row = first; row < last; row += kRows) {
     for (int lane = 0; lane < lanes; lane += kVectors * kLanes<T>) {
       Vec<T> sums[kRows][kVectors] = {};
       const T *left = a + row * kRowStep, *right = b + lane;
       KME_UNROLL_4 for (int k = 0; k < depth; ++k, left += kDepthStep, right += kTile) {
         KME_UNROLL for (int r = 0; r < kRows; ++r) {
-          KME_UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] += left[r * kRowStep] * load(right + v * kLanes<T>);
+          KME_UNROLL for (int v = 0; v < kVectors; ++v)
+            sums[r][v] = step(sums[r][v], left[r * kRowStep], load(right + v * kLanes<T>));
         }
       }
       KME_UNROLL for (int r = 0; r < kRows; ++r) {
@@ -30,13 +39,13 @@ KME_INLINE void multiply_blocks(const T* a, const T* b, int depth, int lanes, bo
 }
 
 // tile[j][i] = x_i . y_j
-template <class T>
+template <class Step = MultiplyAdd, class T>
 void dot_products(const T* x, const T* y, std::int64_t width, int lanes, int rows, T* tile) {
   if (lanes < kTile) std::fill_n(tile, rows * kTile, T(0));
   for (std::int64_t k = 0; k < width; k += kDepth) {
     const int depth = std::min<std::int64_t>(kDepth, width - k);
-    multiply_blocks<kBlockRows, kBlockVectors, 1, kTile>(y + k * kTile, x + k * kTile, depth, lanes, k > 0, tile, 0,
-                                                         rows);
+    const T *left = y + k * kTile, *right = x + k * kTile;
+    multiply_blocks<kBlockRows, kBlockVectors, 1, kTile>(left, right, depth, lanes, k > 0, tile, 0, rows, Step{});
   }
 }
 
