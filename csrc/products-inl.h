@@ -5,11 +5,27 @@ constexpr int kBlockRows = KME_VECTOR_BYTES == 64 ? 8 : 6, kBlockVectors = KME_V
 // Features per pass: two panels of this depth and a tile stay in L1, and float32 sums stay short.
 constexpr int kDepth = 64;
 
+// Beyond this width, the panels of a row of tiles no longer stay in L2.
+constexpr int kCachedWidth = 512;
+
 // One step of a product along its depth.
 struct MultiplyAdd {
   template <class T>
   KME_INLINE Vec<T> operator()(Vec<T> sum, T left, Vec<T> right) const {
     return sum + left * right;
+  }
+  KME_INLINE void advance() {}
+};
+
+// A pass reads all of its two panels in its first sixth. This fetches those of the next pass evenly over this one.
+template <class Step, class T>
+struct Prefetching : Step {
+  const T *x, *y;
+
+  KME_INLINE void advance() {
+    constexpr int kStride = kBlockRows * kBlockVectors * kLanes<T> / kTile;
+    __builtin_prefetch(x += kStride, 0, 2);
+    __builtin_prefetch(y += kStride, 0, 2);
   }
 };
 
@@ -23,6 +39,7 @@ KME_INLINE void multiply_blocks(const T* a, const T* b, int depth, int lanes, bo
       Vec<T> sums[kRows][kVectors] = {};
       const T *left = a + row * kRowStep, *right = b + lane;
       KME_UNROLL_4 for (int k = 0; k < depth; ++k, left += kDepthStep, right += kTile) {
+        step.advance();
         KME_UNROLL for (int r = 0; r < kRows; ++r) {
           KME_UNROLL for (int v = 0; v < kVectors; ++v)
             sums[r][v] = step(sums[r][v], left[r * kRowStep], load(right + v * kLanes<T>));
@@ -45,7 +62,13 @@ void dot_products(const T* x, const T* y, std::int64_t width, int lanes, int row
   for (std::int64_t k = 0; k < width; k += kDepth) {
     const int depth = std::min<std::int64_t>(kDepth, width - k);
     const T *left = y + k * kTile, *right = x + k * kTile;
-    multiply_blocks<kBlockRows, kBlockVectors, 1, kTile>(left, right, depth, lanes, k > 0, tile, 0, rows, Step{});
+    // Narrower vectors leave no load slot to spare.
+    if (KME_VECTOR_BYTES == 64 && width > kCachedWidth && k + 2 * kDepth <= width) {
+      const Prefetching<Step, T> step{{}, right + kDepth * kTile, left + kDepth * kTile};
+      multiply_blocks<kBlockRows, kBlockVectors, 1, kTile>(left, right, depth, lanes, k > 0, tile, 0, rows, step);
+    } else {
+      multiply_blocks<kBlockRows, kBlockVectors, 1, kTile>(left, right, depth, lanes, k > 0, tile, 0, rows, Step{});
+    }
   }
 }
 
