@@ -24,7 +24,14 @@ class FactorBlock {
     read_metric(call, scratch);
     x_ = read_side(call, gradients, scratch, block.x, factor.x, factor.u, factor.x_offset);
     y_ = block.has_one_side() ? x_ : read_side(call, gradients, scratch, block.y, factor.y, factor.v, factor.y_offset);
-    if (factor.argument == Argument::kDistance && width_ > kNarrowWidth) centre(scratch);
+    const bool may_pair = pairs_pay<T>(width_) && !general_, is_exact = may_pair && is_bfloat16(call);
+    bool is_moved = false;
+    if (factor.argument == Argument::kDistance && width_ > kNarrowWidth) is_moved = centre(scratch, is_exact);
+    // An envelope would magnify the rounding by its exponents.
+    if ((is_exact && !is_moved) || (may_pair && call.may_round && !envelope)) {
+      x_.pairs = paired(x_, scratch);
+      y_.pairs = block.has_one_side() ? x_.pairs : paired(y_, scratch);
+    }
     if (metric_gradient_) moments_ = scratch.take_zeros<double>(width_);
 
     const Profile& profile = factor.profile;
@@ -113,6 +120,7 @@ class FactorBlock {
     Span span;
     LazyPanels<T> points, partners, offsets;  // the partners are u or v; of a distance, the points again
     Panels<T> centred, scaled, norms;         // for the expansion; scaled is centred times the metric
+    Panels<T> pairs;                          // the centred points, or those of a dot product, in bfloat16
     Panels<T> point_sums, partner_sums, offset_sums, weight_sums;
     Totals *point_totals, *partner_totals, *offset_totals;
 
@@ -144,8 +152,9 @@ class FactorBlock {
     return side;
   }
 
-  // Moves both sides by the mean of the first few points of x, which keeps the norms near the distances.
-  void centre(Scratch& scratch) {
+  // Moves both sides by the mean of the first few points of x, which keeps the norms near the distances. Returns
+  // whether it did: bfloat16 points would no longer be so, and stay unless that mean has half their squared norm.
+  bool centre(Scratch& scratch, bool is_exact) {
     const T* first_rows = operand_.row<const T>(block_.batch, block_.x.first_point(0));
     T* middle = scratch.take<T>(width_);
     const int count = std::min(x_.span.count(0), kCentreRows);
@@ -153,8 +162,29 @@ class FactorBlock {
     for (int i = 0; i < count; ++i) {
       for (std::int64_t k = 0; k < width_; ++k) middle[k] += first_rows[i * width_ + k] * (T(1) / count);
     }
+    const bool stays = is_exact && 2 * count * squared_norm(middle, width_) < squared_norm(first_rows, count * width_);
+    if (stays) std::fill_n(middle, width_, T(0));
     x_ = centred(x_, middle, scratch);
     y_ = block_.has_one_side() ? x_ : centred(y_, middle, scratch);
+    return !stays;
+  }
+
+  bool is_bfloat16(const Call& call) const {
+    return holds_bfloat16<T>(operand_, block_.batch, block_.x) &&
+           (block_.has_one_side() || holds_bfloat16<T>(call.operands[factor_.y], block_.batch, block_.y));
+  }
+
+  Panels<T> paired(const Side& side, Scratch& scratch) const {
+    const Panels<T> pairs = blank_panels<T>(scratch, side.span, ceil_div(width_, 2));
+    for (int tile = 0; tile < side.span.tiles; ++tile)
+      pair_features(side.centred ? side.centred[tile] : side.points[tile], width_, pairs[tile]);
+    return pairs;
+  }
+
+  void fill_dot_products(int i, int j, int lanes, int rows) {
+    if (x_.pairs) return dot_products<PairMultiplyAdd>(x_.pairs[i], y_.pairs[j], x_.pairs.width, lanes, rows, q_);
+    if (x_.centred) return dot_products(x_.scaled[i], y_.centred[j], width_, lanes, rows, q_);
+    dot_products(x_.points[i], y_.points[j], width_, lanes, rows, q_);
   }
 
   Side centred(Side side, const T* middle, Scratch& scratch) const {
@@ -187,12 +217,12 @@ class FactorBlock {
       const T* corner = operand_.row<const T>(block_.batch, x_.span.first_point(i)) + y_.span.first_point(j);
       return pack_panel(corner, lanes, rows, operand_.width, q_);
     }
-    if (factor_.argument == Argument::kDot) return dot_products(x_.points[i], y_.points[j], width_, lanes, rows, q_);
+    if (factor_.argument == Argument::kDot) return fill_dot_products(i, j, lanes, rows);
     // A point's distance from itself is known, and must not be expanded.
     meets_itself_ = factor_.x == factor_.y && x_.span.first + i == y_.span.first + j;
     expanded_ = x_.centred && patience_ > 0;
     if (expanded_) {
-      dot_products(x_.scaled[i], y_.centred[j], width_, lanes, rows, q_);
+      fill_dot_products(i, j, lanes, rows);
       if (meets_itself_) zero_diagonal(q_, rows);
       expanded_ = expand_distances(x_.norms[i], y_.norms[j], rows, q_);
       if (meets_itself_) zero_diagonal(q_, rows);

@@ -25,7 +25,9 @@ bool contains(const std::vector<int>& slots, int slot) {
 
 class Core : public Runner {
  public:
-  using Runner::Runner;
+  Core(const std::string& instruction_set, std::uintptr_t parallel_for, py::function thread_count,
+       py::function may_round)
+      : Runner(instruction_set, parallel_for, std::move(thread_count)), may_round_(std::move(may_round)) {}
 
   py::list form(const Program& program, bool is_double, std::int64_t batch, const py::list& operands) const {
     Arrays arrays(batch);
@@ -111,9 +113,14 @@ class Core : public Runner {
     return arrays.results[0];
   }
 
-  void run(const Call& call, bool is_double) const {
+  void run(Call& call, bool is_double) const {
+    const auto is_wide = [](const Array& operand) { return operand.width >= kLeastPairedWidth; };
+    call.may_round = !is_double && std::any_of(call.operands.begin(), call.operands.end(), is_wide) &&
+                     may_round_().cast<bool>();
     without_gil([&](const Threads& threads) { target_.reduce[is_double](call, threads); });
   }
+
+  py::function may_round_;
 };
 
 }  // namespace
@@ -167,7 +174,7 @@ PYBIND11_MODULE(_simd, module) {
   module.def("view_of", view_of);
   bind_routes(module);
   py::class_<Core>(module, "Core")
-      .def(py::init<std::string, std::uintptr_t, py::function>())
+      .def(py::init<std::string, std::uintptr_t, py::function, py::function>())
       .def("form", &Core::form)
       .def("product", &Core::product<Reduction::kProduct>)
       .def("softmax", &Core::product<Reduction::kSoftmax>)

@@ -16,6 +16,8 @@ enum class Pairs { kAll, kDistinct, kUpper, kLower };
 enum class Reduction { kProduct, kForm, kDense, kSoftmax };
 
 constexpr int kAbsent = -1;
+// Below this width, packing features as pairs of bfloat16 costs what their products save.
+constexpr int kLeastPairedWidth = 32;
 
 // polynomial(u) exp(-u) / u^pole
 struct MaternForm {
@@ -92,6 +94,7 @@ struct Call {
   const Program& program;
   std::vector<Array> operands, results;
   std::int64_t batch;
+  bool may_round = false;  // the points, to bfloat16, in their dot products
 
   bool has_vectors() const { return reduction == Reduction::kProduct || reduction == Reduction::kSoftmax; }
 };

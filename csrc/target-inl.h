@@ -43,6 +43,7 @@ namespace {
 #include "panels-inl.h"
 #include "tiles-inl.h"
 #include "products-inl.h"
+#include "bfloat16-inl.h"
 #include "distances-inl.h"
 #include "envelope-inl.h"
 #include "operations-inl.h"

@@ -28,7 +28,7 @@ class CpuBackend(TiledBackend):
         self.instruction_set = instruction_set
         # Torch's own pool obeys torch.set_num_threads and avoids a second OpenMP runtime.
         parallel_for = ctypes.cast(ctypes.CDLL(torch._C.__file__).torch_parallel_for, ctypes.c_void_p).value
-        self.core = simd.Core(instruction_set, parallel_for, torch.get_num_threads)
+        self.core = simd.Core(instruction_set, parallel_for, torch.get_num_threads, _may_round)
         self.router = Router(simd.Routes(instruction_set, parallel_for, torch.get_num_threads), self._sweep)
 
     def describe(self) -> str:
@@ -125,6 +125,11 @@ class CpuBackend(TiledBackend):
         )
         program, size = program_of(reduction, plan, wanted, widths), simd.UNBATCHED if batch is None else batch
         return None if program is None else getattr(self.core, reduction)(program, is_double, size, arrays)
+
+
+def _may_round() -> bool:
+    """Whether torch's own float32 products may use bfloat16, as under ``set_float32_matmul_precision("medium")``."""
+    return bool(torch.backends.mkldnn.matmul.fp32_precision == "bf16")
 
 
 def load(device: torch.device) -> CpuBackend:
