@@ -27,8 +27,8 @@ pixels, brightness = torch.cartesian_prod(centres, centres), photo.flatten()
 
 # Gaussians an octave apart add up to a logarithm, so particles feel the picture from afar and resolve it close by.
 loss = kme.nn.MMDLoss(kme.kernels.Gaussian(0.5, scales=[0.5**octave for octave in range(octaves)]))
-particles = (0.5 + 0.2 * torch.randn(count, 2)).requires_grad_()
-optimiser = torch.optim.SGD([particles], lr=0.02 * octaves * count, momentum=0.7)
+particles = (0.5 + 0.1 * torch.randn(count, 2)).requires_grad_()
+optimiser = torch.optim.SGD([particles], lr=0.025 * octaves * count)
 
 snapshots, start = {}, time.perf_counter()
 for step in range(steps + 1):
@@ -37,6 +37,7 @@ for step in range(steps + 1):
     optimiser.zero_grad()
     (value := loss(particles, pixels, y_weights=brightness)).backward()
     optimiser.step()
+    particles.detach().clamp_(0, 1)
 print(f"{steps} steps of {count:,} particles took {time.perf_counter() - start:.0f} s; the MMD^2 is {value:.1e}")
 
 figure, axes = plt.subplots(1, len(snapshots), figsize=(12, 3.3), layout="constrained")

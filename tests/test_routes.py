@@ -29,7 +29,17 @@ def check(name, x, y, bandwidth):
 def test_grid(routes, name, d, dtype):
     x, y, bandwidth = make(170, 153, d, dtype, "offset", per_feature=d == 2)
     check(name, x, y + 0.2, bandwidth)
-    assert set(routes) == {"Grid"}
+    assert set(routes) <= {"Grid", "Levels"}
+
+
+def test_far_apart_bandwidths_take_several_grids(routes):
+    scales = [0.5**octave for octave in range(6)]
+    ours, theirs = leaves(torch.rand(900, 2), torch.rand(700, 2) + 0.1, torch.tensor(0.8))
+    actual = kme.mmd2(ours[0], ours[1], Gaussian(ours[2], scales=scales))
+    expected = sum(oracle.mmd2(partial(oracle.gaussian, bandwidth=theirs[2] * s), *theirs[:2]) for s in scales) / 6
+    assert_value(actual, expected, 4.0)
+    assert_same_gradients(actual, expected, ours, theirs, torch.float32)
+    assert routes == ["Levels"]
 
 
 @pytest.mark.parametrize("instruction_set", [*getattr(conftest, "OLDER_INSTRUCTION_SETS", ()), None])

@@ -27,6 +27,8 @@ _FAINT = 1e-9
 
 
 class Grid(Route):
+    point_cost = math.inf  # the part of the cost that no layout can avoid
+
     def __init__(self, operands: Operands, job: Job, budget: float) -> None:
         super().__init__(operands, job, budget)
         self.sites = list(dict.fromkeys([site.points for site in job.sites]))
@@ -52,16 +54,12 @@ class Grid(Route):
         self.widest = np.repeat([widest_spacing(radial.profile, self.order) for radial in radials], widths)
         self.class_count = operands.class_count(self.job.sources[0])
         self.far: dict[tuple[int, ...], Array] = {}
-        low, high = self._bounds([operands.points(site) for site in self.sites])
+        low, high = _union([operands.bounds(site) for site in self.sites])
         cost = self._cover(low, high)
         if operands.batch == 1 and cost > costs.tails(sum(operands.rows(site[0]) for site in self.sites)):
             cost = self._trim(low[0], high[0])
         cost += self.point_cost
         return cost if cost < budget and self._resolves() else math.inf
-
-    def _bounds(self, sites: Sequence[Array]) -> tuple[Array, Array]:
-        bounds = [self.operands.core.bounds(len(points), points) for points in sites if points.size]
-        return reduce(np.minimum, [own[:, 0] for own in bounds]), reduce(np.maximum, [own[:, 1] for own in bounds])
 
     def _cover(self, low: Array, high: Array) -> float:
         """Lays the grid over these (batch, d) bounds, and returns the cost of its nodes."""
@@ -110,7 +108,9 @@ class Grid(Route):
             return math.inf
         self.far = {site: far for site, far in tails.outside(best).items() if far.any()}
         near = [points[~self.far[site]] if site in self.far else points for site, points in sites.items()]
-        return best_swept + self._cover(*self._bounds([points[None] for points in near]))
+        return best_swept + self._cover(
+            *_union([operands.core.bounds(1, points[None]) for points in near if len(points)])
+        )
 
     def _resolves(self) -> bool:
         """Whether the results will be large enough beside the grid's errors, which do not shrink with them.
@@ -215,3 +215,7 @@ class Grid(Route):
                     whole[far_rows] += part
             self.swept[key] = sums
         return self.swept[key]
+
+
+def _union(bounds: Sequence[Array]) -> tuple[Array, Array]:
+    return reduce(np.minimum, [own[:, 0] for own in bounds]), reduce(np.maximum, [own[:, 1] for own in bounds])

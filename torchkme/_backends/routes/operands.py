@@ -32,6 +32,7 @@ class Operands:
         self.batch, self.is_double = batch, is_double
         self.dtype = np.float64 if is_double or bundle.cancels else np.float32
         self._points: dict[tuple[int, ...], Array] = {}
+        self._bounds: dict[tuple[int, ...], Array] = {}
         self._orders: dict[tuple[int, ...], tuple[Array, Array]] = {}
 
     def shape(self, term: Term) -> tuple[int, int]:
@@ -51,6 +52,12 @@ class Operands:
         if slots not in self._points:
             self._points[slots] = np.ascontiguousarray(joined([self.arrays[slot] for slot in slots], 2), self.dtype)
         return self._points[slots]
+
+    def bounds(self, slots: tuple[int, ...]) -> Array:
+        """(batch, 2, d): the least and the greatest of a few columns, or NaN for one that is not finite."""
+        if slots not in self._bounds:
+            self._bounds[slots] = self.core.bounds(len(self.points(slots)), self.points(slots))
+        return self._bounds[slots]
 
     def sample(self, slots: tuple[int, ...]) -> Array:
         """A few rows of :meth:`points`, in float64. An odd stride keeps most periodic data from fooling it."""

@@ -8,12 +8,12 @@ import numpy as np
 from torchkme._backends.routes import costs
 from torchkme._backends.routes.base import MOST_NUMBERS, Job, Route, summed, value_at_zero
 from torchkme._backends.routes.classes import ClassTotals
-from torchkme._backends.routes.grid import Grid
+from torchkme._backends.routes.levels import cheapest_grids
 from torchkme._backends.routes.operands import Array, Operands
 from torchkme._backends.routes.pieces import Cloud, Piece, Radial, clouds_of
 from torchkme._backends.routes.sorting import Sorted
 
-ROUTES: tuple[Callable[[Operands, Job, float], Route], ...] = (ClassTotals, Sorted, Grid)
+ROUTES: tuple[Callable[[Operands, Job, float], Route], ...] = (ClassTotals, Sorted, cheapest_grids)
 
 
 def product(operands: Operands, vectors: Array | None, is_half: bool) -> Array | None:
