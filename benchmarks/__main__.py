@@ -12,7 +12,9 @@ import torch
 from benchmarks import suites
 from benchmarks.runner import OURS, Report, measure
 
+RESULTS = Path(__file__).with_name("results.md")
 COLUMNS = ("Case", "torchkme", "Fastest peer", "Ratio (quartiles)", "Target", "Peak MB, ours / peer", "Other peers")
+HEADER = "| " + " | ".join(COLUMNS) + " |\n" + "|---" * len(COLUMNS) + "|"
 
 
 def duration(seconds: float) -> str:
@@ -54,6 +56,19 @@ def hardware(device: torch.device) -> str:
     return f"{model}, {torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}"
 
 
+def save(tables: dict[str, dict[str, str]], title: str) -> None:
+    """Takes rows by suite and case, as :func:`saved` gives them."""
+    text = f"# All results\n\n{title}. `python -m benchmarks --save` writes this page.\n"
+    for suite, rows in sorted(tables.items()):
+        text += "\n".join([f"\n## {suite}\n", HEADER, *rows.values(), ""])
+    RESULTS.write_text(text)
+
+
+def saved() -> dict[str, dict[str, str]]:
+    sections = [section.splitlines() for section in RESULTS.read_text().split("\n## ")[1:]]
+    return {name: {row.split("|")[1].strip(): row for row in rows[3:]} for name, *rows in sections}
+
+
 def main() -> None:
     names = [module.name for module in pkgutil.iter_modules(suites.__path__)]
     parser = argparse.ArgumentParser(description="Times torchkme beside its peers.")
@@ -63,20 +78,25 @@ def main() -> None:
     parser.add_argument("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--seconds", type=float, default=2.0, help="time for the rounds of one case")
     parser.add_argument("--ranked", action="store_true", help="print the table again, worst ratio first")
+    parser.add_argument("--save", action="store_true", help=f"also write the rows into {RESULTS.name}")
     options = parser.parse_args()
 
-    header = "| " + " | ".join(COLUMNS) + " |\n" + "|---" * len(COLUMNS) + "|"
-    print(f"{hardware(options.device)}; torch {torch.__version__}\n\n{header}", flush=True)
-    reports = []
+    title, reports, tables = f"{hardware(options.device)}; torch {torch.__version__}", [], saved()
+    print(f"{title}\n\n{HEADER}", flush=True)
     for suite in options.suites:
-        for case in import_module(f"benchmarks.suites.{suite}").cases(options.device):
+        cases = list(import_module(f"benchmarks.suites.{suite}").cases(options.device))
+        for case in cases:
             if re.search(options.only, case.name) and (case.target or not options.targets):
                 torch.manual_seed(0)
                 torch.compiler.reset()
                 reports.append(measure(case, options.device, options.seconds))
-                print(row(reports[-1]), flush=True)
+                print(line := row(reports[-1]), flush=True)
+                if options.save:
+                    rows = tables.get(suite, {}) | {case.name: line}
+                    tables[suite] = {own.name: rows[own.name] for own in cases if own.name in rows}
+                    save(tables, title)
     if options.ranked:
-        print(f"\n{header}", *map(row, sorted(reports, key=lambda report: report.ratio or 1e9)), sep="\n")
+        print(f"\n{HEADER}", *map(row, sorted(reports, key=lambda report: report.ratio or 1e9)), sep="\n")
     if any(report.disagreeing for report in reports):
         raise SystemExit("Some peers' values differ from ours.")
 
