@@ -129,7 +129,7 @@ class CpuBackend(TiledBackend):
 
 def _may_round() -> bool:
     """Whether torch's own float32 products may use bfloat16, as under ``set_float32_matmul_precision("medium")``."""
-    return bool(torch.backends.mkldnn.matmul.fp32_precision == "bf16")
+    return bool(torch.backends.mkldnn.matmul.fp32_precision == "bf16")  # type: ignore[attr-defined]
 
 
 def load(device: torch.device) -> CpuBackend:

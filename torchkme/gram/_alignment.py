@@ -79,7 +79,7 @@ def _sums(grams: Sequence[LazyGram], split: int | None, distinct: bool) -> tuple
     if n <= edge:
         stack = to_widest(torch.stack([gram.to_dense() for gram in grams]))
         levels = stack[:, 0, -1].detach().clone()
-        between, squares, rows = _of_stack(stack - levels[:, None, None], split, distinct)
+        between, squares, rows = _of_stack(stack.sub_(levels[:, None, None]), split, distinct)
         return (between, squares), rows, levels
     levels = to_widest(torch.stack([gram[:1, -1:].detach().to_dense()[0, 0] for gram in grams]))
     count = -(-n // edge)
@@ -111,7 +111,7 @@ def _of_tile(
     """Off the diagonal, a tile also stands for its transpose, whose row sums come last."""
     terms = iter(to_tensors(slots, operands))
     tiles = [dense(tuple([next(terms) for _ in range(count)])) for count in counts]
-    stack = to_widest(torch.stack(tiles)) - levels[:, None, None]
+    stack = to_widest(torch.stack(tiles)).sub_(levels[:, None, None])
     return _of_stack(stack, split, distinct) if is_diagonal else (*_of_stack(stack, split, False), stack.sum(1))
 
 

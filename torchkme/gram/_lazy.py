@@ -119,7 +119,7 @@ class LazyGram:
 
         The result is float64 where no float32 vector meets the solver's tolerance.
         """
-        return Inverse(self, shift, solver)(b)  # type: ignore[arg-type]
+        return Inverse(self, shift, solver)(b)
 
     def sum(self, dim: int | None = None, keepdim: bool = False) -> Tensor:
         """The sum of all entries, or the sums along ``dim``."""
