@@ -49,7 +49,7 @@ def softmax(d, kernel=UNIT):
 
     def call():
         x = points(d).requires_grad_()
-        with patch.object(widening, "_is_large", lambda shifts: False):  # as on a GPU
+        with patch.object(widening, "_is_large", lambda shifts, infinity: False):  # as on a GPU
             (kernel(x, points(d)).normalize(1) @ points(d)).sum().backward()
 
     return call

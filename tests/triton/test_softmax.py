@@ -16,7 +16,7 @@ REGIMES = [(3, NEVER), (12, NEVER), (20, 0), (130, 0)]
 
 @pytest.fixture(autouse=True)
 def _never_widen(monkeypatch):
-    monkeypatch.setattr(widening, "_is_large", lambda shifts: False)
+    monkeypatch.setattr(widening, "_is_large", lambda shifts, infinity: False)
 
 
 @pytest.mark.parametrize(("d", "least_tensor_work"), REGIMES)

@@ -82,15 +82,18 @@ def add_job(
 
 
 def total_shift(schedule: Schedule, shifts: Sequence[Buffer], dtype: torch.dtype) -> Buffer:
-    """Their sum as a power of 2, rounded once. That keeps float64 out of the sweep."""
-    total = schedule.scratch(shifts[0].shape, dtype)
+    """Their sum as a power of 2, beside what its rounding lost. That keeps float64 out of the sweep."""
+    batch, rows, _ = shifts[0].shape
+    total = schedule.scratch((batch, rows, 2), dtype)
     schedule.call(_add_shifts, total, *shifts)
     return total
 
 
 def _add_shifts(total: Tensor, *shifts: Tensor) -> None:
     natural = reduce(torch.add, [shift.nan_to_num(math.nan, posinf=math.inf, neginf=math.inf) for shift in shifts])
-    torch.mul(natural.expand_as(total), math.log2(math.e), out=total)
+    exact, (rounded, lost) = natural * math.log2(math.e), total.split(1, -1)
+    rounded.copy_(exact)
+    lost.copy_((exact - rounded).nan_to_num_(0, 0, 0))
 
 
 def _add_tensor_sweep(

@@ -53,7 +53,7 @@ class Sweep(NamedTuple):
     pairs: Pairs | Literal["half"]  # half: i < j, and i == j with weight 1/2
     mean: int | None
     origin: int | None = None  # (d,), subtracted from y in dot products
-    shifts: tuple[int, int] | None = None  # (n, 1) and (m, 1)
+    shifts: tuple[int, int] | None = None  # (n, 2) and (m, 2): each is the sum of a large and a small part
     peaks: int | None = None  # (n, 1)
 
     @property

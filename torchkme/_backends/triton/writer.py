@@ -269,7 +269,8 @@ class Writer:
         exponent = " + ".join(tails) or f"tl.full({self.tile}, 0, {self.real})"
         if self.sweep.shifts:
             of_rows, of_columns = self.sweep.shifts
-            exponent += f" - {self.row(of_rows, 0)} - {self.column(of_columns, 0)}"
+            for k in (0, 1):  # the large parts cancel first
+                exponent += f" - {self.row(of_rows, k)} - {self.column(of_columns, k)}"
         return self.loop.let("exponent", exponent)
 
     def _envelope(self, output: Output) -> str:
