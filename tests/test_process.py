@@ -46,7 +46,8 @@ def test_without_the_core_auto_warns_once_and_cpu_raises(monkeypatch, request):
     x, y = torch.randn(2, 20, 2)
     expected = kme.mmd2(x, y)
     monkeypatch.setitem(sys.modules, "torchkme._backends._simd", None)
-    monkeypatch.delitem(sys.modules, "torchkme._backends.cpu")
+    for module in ("cpu", "cpu_programs"):
+        monkeypatch.delitem(sys.modules, f"torchkme._backends.{module}")
     _backends.get_backend.cache_clear()
     request.addfinalizer(_backends.get_backend.cache_clear)
     with pytest.warns(RuntimeWarning, match="not built") as warnings:
@@ -110,7 +111,7 @@ def test_forked_workers():
 def test_ctrl_c_stops_a_long_reduction(request):
     inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores the signal
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
-    hours_of_work = Gaussian(1.0)(torch.randn(10**7))
+    hours_of_work = Gaussian(1.0)(torch.randn(5 * 10**6, 5))
     threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
     with pytest.raises(KeyboardInterrupt):
         hours_of_work.sum()
