@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 import torchkme as kme
-from torchkme.kernels import Gaussian
 
 LOW, HIGH = torch.tensor([5.0, 8.0]), torch.tensor([85.0, 16.0])  # degrees, metres per second
 NOISE = torch.tensor([1.0, 0.6])
@@ -43,8 +42,7 @@ def main() -> None:
 
     n = 1000 if arguments.quick else 10_000
     theta = LOW + (HIGH - LOW) * torch.rand(n, 2)
-    rule = kme.nn.KernelBayesRule(Gaussian((HIGH - LOW) / 12), Gaussian(1.5 * NOISE))
-    rule.fit(theta, flight(theta) + NOISE * torch.randn(n, 2))
+    rule = kme.nn.KernelBayesRule().fit(theta, flight(theta) + NOISE * torch.randn(n, 2))
     priors = {"The simulations' prior": None, "A prior for steep throws": STEEP_MEAN + STEEP_SPREAD * torch.randn(n, 2)}
 
     angles, speeds = torch.linspace(LOW[0], HIGH[0], 200), torch.linspace(LOW[1], HIGH[1], 200)
@@ -58,10 +56,10 @@ def main() -> None:
         ]:
             print(f"{title}, {name}: mean angle {angle:.1f}, mean speed {speed:.2f}, P(angle > 45) {steep:.2f}")
         panel.contourf(angles, speeds, exact.reshape(200, 200).T / exact.max(), [0.02, 0.1, 0.3, 0.6, 1], cmap="Blues")
-        panel.scatter(*posterior.herd(80).points.T, s=10, color="darkorange")
+        panel.scatter(*posterior.sample(200).T, s=6, color="darkorange")
         panel.set(title=title, xlabel="angle (degrees)")
     panels[0].set_ylabel("speed (m/s)")
-    figure.suptitle("The exact posterior (blue), and points herded from the kernel Bayes rule (orange)")
+    figure.suptitle("The exact posterior (blue), and draws from the kernel Bayes rule (orange)")
     figure.savefig(arguments.output, dpi=100)
     plt.close(figure)
 

@@ -125,7 +125,7 @@ def test_the_rule_gives_the_dense_weights(solver, device, monkeypatch):
     s, t = oracle.median(theta) / 2, oracle.median(y) / 2
     K, L, likelihoods = oracle.gaussian(theta, theta, s), oracle.gaussian(y, y, t), oracle.gaussian(y, observed, t)
     expected = dense_update(K, L, oracle.gaussian(theta, prior, s).mean(1), likelihoods).T
-    rule = KernelBayesRule(solver=solver).fit(theta, y)
+    rule = KernelBayesRule(kernel_observation=Gaussian(t), ridge=5 / 150, solver=solver).fit(theta, y)
     assert_close(rule(observed, prior).weights, expected)
     assert_close(rule(observed, prior)[1].expect(), expected[1] @ theta)
     assert_close(rule(observed, prior).expect(), expected @ theta)
@@ -219,7 +219,8 @@ def test_the_filter_follows_kalman_through_gaps(system, gap):
 @pytest.mark.parametrize("solver", [None, Cholesky()], ids=lambda s: type(s).__name__)
 def test_the_filter_gives_the_dense_weights_and_resumes(solver, device):
     runs = [[part.to(device).double() for part in run(steps, *LINE)] for steps in (70, 50)]
-    tracker = KernelBayesFilter(Gaussian(0.5), Gaussian(0.6), solver=solver).fit(*map(list, zip(*runs, strict=True)))
+    tracker = KernelBayesFilter(Gaussian(0.5), Gaussian(0.6), ridge=5 / 118, solver=solver)
+    tracker.fit(*map(list, zip(*runs, strict=True)))
     previous, x = torch.cat([states[:-1] for states, _ in runs]), torch.cat([states[1:] for states, _ in runs])
     y, observed = torch.cat([y[1:] for _, y in runs]), x.new_tensor([[0.5], [math.nan], [0.0], [-0.5]])
     K, L, belief, expected = oracle.gaussian(x, x, 0.5), oracle.gaussian(y, y, 0.6), x.new_ones(118), []

@@ -119,6 +119,14 @@ def test_the_defaults_do_not_overfit_noise(solver):
     assert (forecast - held_out[1:]).square().mean() < 1.2
 
 
+@pytest.mark.parametrize("n", [300, 5000, 20_000])
+def test_a_far_successor_makes_no_spurious_mode(n):
+    for _ in range(8):
+        x = torch.randn(n)
+        moduli = Koopman().fit(x, 0.8 * x + 0.6 * torch.randn(n)).eigenvalues(2).abs()
+        assert_close(moduli, torch.tensor([1.0, 0.8]), atol=0.01 + 2.5 / n**0.5, rtol=0)
+
+
 def test_given_settings_are_kept():
     states = autoregression(300)
     assert Koopman(ridge=0.03).fit(states).fitted.ridge == 0.03

@@ -9,7 +9,9 @@ from torch import Tensor
 from torchkme._columns import columns_of, named, places_of, settled
 from torchkme._inputs import (
     ArrayLike,
+    Randomness,
     as_comparable,
+    as_generator,
     as_paired,
     as_sample,
     check_count,
@@ -27,6 +29,7 @@ from torchkme.embedding._element import Element
 from torchkme.embedding._fitness import selection_step
 from torchkme.embedding._herding import greedy_indices
 from torchkme.embedding._values import Observable, as_tensor_like, values_at, weighted_sum
+from torchkme.features import draws
 from torchkme.kernels import Delta, Kernel, TensorProduct
 from torchkme.kernels._arguments import kernel_or_default, resolved, with_constant_medians
 
@@ -241,6 +244,25 @@ class Embedding(Element):
         if candidates is None:
             candidates = self.atoms
         return Herd.of(self, count, candidates, self.weights.abs().sum(-1))
+
+    def sample(self, count: int, generator: Randomness = None) -> Tensor:
+        """``count`` random draws, (count, d) or (batch, count, d), without gradient.
+
+        Atoms are drawn by their weights. If some weights are negative, the draws come from the others and are then
+        moved to the embedding's mean and covariance. They stay within the range of the atoms, and columns with few
+        distinct values do not move.
+
+        Raises:
+            ValueError: If the weights do not have a positive sum.
+        """
+        check_finite(atoms=self.atoms, weights=self.weights)
+        if (self._massless() | (self.mass < 0)).any():
+            raise ValueError(
+                f"sample needs weights with a positive sum, got a mass of {self.mass.min():.3g}. "
+                "A difference of distributions has no sample."
+            )
+        points = draws(torch.atleast_2d(self.weights), self.atoms, check_count(count, "count"), as_generator(generator))
+        return points if self.batch_shape else points[0]
 
     def _massless(self) -> Tensor:
         return ~(self.mass.abs() > _NO_MASS * self.weights.abs().sum(-1))

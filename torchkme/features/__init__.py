@@ -15,6 +15,7 @@ from torchkme.features._function import Function, Regression, as_query, cross_gr
 from torchkme.features._landmark_regression import LandmarkRegression, fit_chunks
 from torchkme.features._low_rank_regression import LowRankRegression, thin_factor
 from torchkme.features._nystrom import NystromFeatures
+from torchkme.features._reweighting import MomentFit, Moments, Standardised, draws, with_moments
 from torchkme.features._transfer import FiniteEstimate, GramEstimate, Transitions, finite_estimate
 from torchkme.features._waves import waves
 from torchkme.solvers import PivotedCholesky
@@ -28,10 +29,13 @@ __all__ = [
     "GramEstimate",
     "LandmarkRegression",
     "LowRankRegression",
+    "MomentFit",
+    "Moments",
     "NystromFeatures",
     "PivotedCholesky",
     "RandomFourierFeatures",
     "Regression",
+    "Standardised",
     "Transitions",
     "as_query",
     "check_stationary",
@@ -39,6 +43,7 @@ __all__ = [
     "compressed_on",
     "conditional_distribution",
     "cross_gram",
+    "draws",
     "finite_estimate",
     "fit_chunks",
     "frequency_blocks",
@@ -48,4 +53,5 @@ __all__ = [
     "sample_frequencies",
     "thin_factor",
     "waves",
+    "with_moments",
 ]

@@ -14,9 +14,9 @@ from torch import Tensor
 from torchkme._inputs import (
     ArrayLike,
     Randomness,
+    beside,
     check_count,
     check_fits,
-    check_same_device,
     numpy_generator,
     widest_dtype,
     working_dtype,
@@ -139,7 +139,7 @@ class RandomFourierFeatures(Stateful):
         x = check_not_text(self.kernel.ordered(x, "x", min_rows=0), "x")
         # With the phases, and their cosines and sines before they are joined.
         check_fits("The features", (x.shape[0], 5 * len(self.shares)), working_dtype(x), "Transform the rows in parts.")
-        check_same_device(x, self.directions, ("x", "the feature map"))
+        x = beside(x, self.directions, ("x", "the feature map"))
         if x.shape[1] != self.directions.shape[1]:
             raise ValueError(f"x must have dimension={self.directions.shape[1]} columns, got shape {tuple(x.shape)}.")
         (frequencies, weights), dtype = self.spectrum(), working_dtype(x)

@@ -13,6 +13,7 @@ class Cholesky(Solver):
     For ``tolerance`` and ``report``, see :class:`Solver`.
 
     Example:
+        >>> x, b = torch.randn(500, 2), torch.randn(500)
         >>> solution = Gaussian(1.0)(x).solve(b, shift=0.1, solver=Cholesky())
     """
 

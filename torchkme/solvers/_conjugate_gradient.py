@@ -27,6 +27,7 @@ class ConjugateGradient(Solver):
         progress: Shows a progress bar.
 
     Example:
+        >>> x, b = torch.randn(500, 2), torch.randn(500)
         >>> solver = ConjugateGradient(tolerance=1e-6)
         >>> solution = Gaussian(1.0)(x).solve(b, shift=0.1, solver=solver)
         >>> solver.report.residual < 1e-6

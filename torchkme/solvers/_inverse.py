@@ -15,7 +15,7 @@ from torch import Tensor
 
 from torchkme._autograd import Function, is_plain, saved_primals
 from torchkme._backends import choice, use_backend
-from torchkme._inputs import ArrayLike, as_tensor, check_same_device, working_dtype
+from torchkme._inputs import ArrayLike, as_tensor, beside, working_dtype
 from torchkme.solvers._automatic import exact_solver
 from torchkme.solvers._base import Matrix, Solver
 from torchkme.solvers._refinement import Refinement
@@ -40,6 +40,7 @@ class Inverse:
         b and the result are (n,) or (n, c).
 
     Example:
+        >>> x, b = torch.randn(500, 2), torch.randn(500)
         >>> inverse = Inverse(Gaussian(1.0)(x), shift=0.1)
         >>> twice = inverse(inverse(b))
     """
@@ -76,7 +77,7 @@ class Inverse:
         b, n = as_tensor(b, "b"), self.matrix.shape[0]
         if b.ndim not in (1, 2) or b.shape[0] != n or b.is_complex():
             raise ValueError(f"b must be real, of shape ({n},) or ({n}, c), got {b.dtype} of shape {tuple(b.shape)}.")
-        check_same_device(b, self._operands[0], ("b", "the matrix"))
+        b = beside(b, self._operands[0], ("b", "the matrix"))
         dtype = torch.promote_types(self._dtype, working_dtype(b))
         solution = _Solve.call(self._system, dtype, b[:, None] if b.ndim == 1 else b, self.shift, *self._operands)
         return solution[:, 0] if b.ndim == 1 else solution

@@ -11,6 +11,7 @@ from torchkme._progress import Advance
 from torchkme.solvers._base import ConvergenceError
 
 _MOST_PRODUCTS = 300
+_SEED = 0x6B6D65  # not one that a user would have drawn the data with
 _BLOCKS_KEPT = 12  # the basis restarts beyond so many blocks
 
 
@@ -26,7 +27,7 @@ def falling_eigh(symmetric: Tensor) -> tuple[Tensor, Tensor]:
 
 def random_columns(rows: int, columns: int, like: Tensor) -> Tensor:
     """The same on every call, and drawn apart from the global generator."""
-    generator = torch.Generator(like.device).manual_seed(0)
+    generator = torch.Generator(like.device).manual_seed(_SEED)
     return torch.randn(rows, columns, generator=generator, dtype=like.dtype, device=like.device)
 
 

@@ -44,7 +44,8 @@ class Nystrom(Method):
         progress: Shows progress bars.
 
     Example:
-        >>> model = KernelRidge(solver=Nystrom(1000)).fit(x, y)
+        >>> x = torch.randn(20_000, 2)
+        >>> model = KernelRidge(Gaussian(1.0), ridge=1e-5, solver=Nystrom(100)).fit(x, x[:, 0].sin())
     """
 
     def __init__(

@@ -1,11 +1,4 @@
-"""Chooses the bandwidths and the ridge of a Koopman operator, by the VAMP score on held-out stretches of time.
-
-Half of the stretches give the few functions of a state that best predict, and are best predicted one lag later. The
-other half gives their canonical correlations s, with the ridge in both covariances, so that its bias counts. The
-halves then swap. The score is the sum of ``-log(1 - s^2)``. Unlike VAMP-2's sum of ``s^2`` it changes by the relative
-error of each timescale, so the slowest modes are not drowned by the faster ones. The same measure
-of the state's own forecast, averaged over its columns, is added, or a model could buy its modes with wild values.
-"""
+"""Chooses the bandwidths and the ridge of a Koopman operator, by the VAMP score on held-out stretches of time."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -20,21 +13,21 @@ from torchkme._text import is_text
 from torchkme.features._cholesky import pivoted_cholesky
 from torchkme.features._transfer import Transitions, spanning_tolerance
 from torchkme.features.selection._bandwidths import Stretchable, by_columns, by_medians, is_default_on_numbers, spreads
+from torchkme.features.selection._vamp import LaggedMoments, held_out_scores
 from torchkme.gram import spread_rows
 from torchkme.kernels import Kernel
 from torchkme.kernels._arguments import frozen, resolved
-from torchkme.solvers import LandmarkBasis, PivotedCholesky, row_products
+from torchkme.solvers import LandmarkBasis, PivotedCholesky
 
 _MODES = 4  # that are scored, with the constant
 _MOST_PAIRS, _FEWEST_PAIRS, _STRETCHES_OF_TIME = 8192, 8, 16
+_FAR_PAIRS = 1024  # are all read: a few far states can make a spurious mode, and a subsample would miss them
 _POOL_ROWS, _SEARCH_CENTRES, _MOST_CENTRES = 4096, 128, 512
 _PAIRS_PER_CENTRE = 32  # with so many, directions that the search did not see cannot overfit much
 _RIDGES = [10.0**-power for power in range(1, 10)]  # times the mean of k(x, x)
 _UNSEARCHED_RIDGE = 1e-4
-# Added to each 1 - s^2. The constant would otherwise ask for ever smaller ridges, as would a system without noise.
-_GAP, _CONSTANT_GAP = 1e-6, 1e-2
 _SLACK = 0.02  # of the score: the largest ridge within it is taken, as the safest away from the data
-_HALVINGS, _DOUBLINGS = 8, 4  # of the bandwidth
+_HALVINGS, _DOUBLINGS = 8, 2  # of the bandwidth; a wider kernel would leave little but the modes that are scored
 _WEAKEST_COLUMN = 1 / 512  # the least weight of one, against the slowest
 _LIKE_UNITS_COLUMNS = 32  # so many may be pixels or an embedding, which suit one shared bandwidth
 
@@ -54,7 +47,7 @@ def choose_on_held_out_time(
     centres: Tensor | None,
     progress: bool | None,
 ) -> tuple[Kernel, float, Tensor]:
-    """The resolved kernel, the ridge and the centres of the estimate. The cost is the same however long the run.
+    """The resolved kernel, the ridge and the centres of the estimate.
 
     Args:
         kernel: A layer's default gets a bandwidth for each column. In any other the medians are stretched together.
@@ -70,24 +63,16 @@ def choose_on_held_out_time(
     with torch.no_grad(), torch.autocast(states.device.type, enabled=False):
         search = _Search(_families(frozen(kernel), sample), pairs, pool.detach(), ridge, rank or _MODES)
         best = search.run(is_default_on_numbers(kernel, sample), progress)
-        found, affordable = search.families[best.family].stretched(best.stretch), max(count // _PAIRS_PER_CENTRE, 1)
-        affordable = min(max(affordable, _SEARCH_CENTRES), _MOST_CENTRES)
-        _, pivots, residual = _spanning(found, pool.detach(), best.ridge, affordable)
+        found = search.families[best.family].stretched(best.stretch)
+        freedom = max(count // _PAIRS_PER_CENTRE, _SEARCH_CENTRES)
+        _, pivots, residual = _spanning(found, pool.detach(), best.ridge, min(freedom, _MOST_CENTRES))
     if ridge is None:
         ridge = best.ridge
-        if centres is not None and len(centres) > max(affordable, count / _PAIRS_PER_CENTRE):
+        if centres is not None and len(centres) > freedom:
             # The directions that the search left out then add at most so many degrees of freedom.
-            ridge = max(ridge, float(residual.mean()) / max(affordable, count / _PAIRS_PER_CENTRE))
+            ridge = max(ridge, float(residual.mean()) / freedom)
     chosen = _families(kernel, sample)[best.family].stretched(best.stretch)  # anew, in the caller's graph
     return chosen, ridge, pool[pivots] if centres is None else centres
-
-
-def vamp2(before: Tensor, after: Tensor) -> Tensor:
-    """The sum of the squared canonical correlations, uncentred, of real or complex (n, c) values at two times."""
-    left, right = [torch.linalg.pinv(values.mH @ values, hermitian=True, rtol=1e-10) for values in (before, after)]
-    across = before.mH @ after
-    score: Tensor = (left @ across @ right @ across.mH).trace().real
-    return score
 
 
 def _spread(rows: Tensor) -> Tensor:
@@ -113,10 +98,16 @@ class _Search:
         self.families, self.pool, self.ridge, self.modes = families, pool, ridge, modes
         (starts,) = pairs.is_start.nonzero(as_tuple=True)
         self.count, states = len(starts), pairs.states.detach()
-        starts = starts[spread_rows(min(self.count, _MOST_PAIRS), self.count, starts.device)]
-        self.x, self.y = states[starts], states[starts + pairs.lag]
+        is_far = torch.zeros_like(starts, dtype=torch.bool)
+        is_far[_farthest(states[starts], _FAR_PAIRS if self.count > _MOST_PAIRS else 0)] = True
+        far, near = starts[is_far], starts[~is_far]
+        read = near[spread_rows(min(len(near), _MOST_PAIRS), len(near), starts.device)]
+        self.read_for_all = len(read) * self.count / len(near)  # so many pairs would stand for the whole run
+        is_odd = torch.arange(len(read), device=read.device) * _STRETCHES_OF_TIME // len(read) % 2 == 1
+        rows = torch.cat([read[is_odd], read[~is_odd], far])
+        self.x, self.y = states[rows], states[rows + pairs.lag]
+        self.sizes = [int(is_odd.sum()), int((~is_odd).sum()), len(far)]
         self.targets = _standardised(self.y)
-        self.is_odd = torch.arange(len(starts), device=starts.device) * _STRETCHES_OF_TIME // len(starts) % 2 == 1
 
     def run(self, per_column: bool, progress: bool | None) -> _Trial:
         if self.count < _FEWEST_PAIRS:
@@ -126,14 +117,15 @@ class _Search:
         with progress_bar("Choosing a model", progress) as bar:
 
             def trial(family: int, stretch: Tensor | float) -> _Trial:
-                bar.update(1 / (len(starts) + _HALVINGS + _DOUBLINGS))
+                bar.update(1 / (len(starts) + _HALVINGS + _DOUBLINGS + 1))
                 return self._trial(family, stretch)
 
             first = max([trial(*start) for start in starts], key=lambda found: found.score)
             if not self.families[first.family].parts:
                 return first
             best = _climb(trial, first, 0.5, _HALVINGS)
-            return _climb(trial, first, 2.0, _DOUBLINGS) if best is first else best
+            best = _climb(trial, first, 2.0, _DOUBLINGS) if best is first else best
+            return _climb(trial, best, 0.5**0.5, 1)  # of two near ties the narrower has less bias
 
     def _trial(self, family: int, stretch: Tensor | float) -> _Trial:
         """With the best ridge for that kernel."""
@@ -142,22 +134,25 @@ class _Search:
         ridges = [size * ridge for ridge in _RIDGES] if self.ridge is None else [self.ridge]
         factor, pivots, _ = _spanning(kernel, self.pool, min(ridges), _SEARCH_CENTRES)
         basis, centres = LandmarkBasis(factor[pivots]), self.pool[pivots]
-        halves = []
-        for half in (self.is_odd, ~self.is_odd):
-            before, after = [basis.features(kernel(states[half], centres).widened()) for states in (self.x, self.y)]
-            moments = row_products(before.T), row_products(after.T), before.T @ after
-            targets = self.targets[half]
-            sums = *moments, before.T @ targets, targets.square().sum(0)
-            halves.append(_Moments(*[total / len(before) for total in sums]))
-        # Fewer pairs need a larger ridge to tame their noise, but it is the final one whose bias counts.
-        final = factor.new_tensor(ridges).clamp_min(_RIDGES[-1] * size / 1000)
-        trained = final * (self.count / (len(self.x) / 2))
-        gaps = factor.new_full((min(self.modes, len(centres)),), _GAP)
-        gaps[0] = _CONSTANT_GAP if kernel.is_bounded else _GAP
-        scores = [_scores(train, test, trained, final, gaps) for train, test in (halves, halves[::-1])]
-        mean = torch.stack(scores).mean(0).nan_to_num(-torch.inf)
-        step = int((mean >= mean.max() - _SLACK).nonzero()[0])
-        return _Trial(float(mean.max()), family, stretch, ridges[step])
+        features = [basis.features(kernel(states, centres).widened()) for states in (self.x, self.y)]
+        odd, even, far = map(LaggedMoments.summed, *[table.split(self.sizes) for table in (*features, self.targets)])
+        half = (self.sizes[0] + self.sizes[1]) / 2
+        halves = LaggedMoments.mean([(odd, half)]), LaggedMoments.mean([(even, half)])
+        whole = LaggedMoments.mean([(odd, self.read_for_all), (even, self.read_for_all), (far, self.count)])
+        positive = factor.new_tensor(ridges).clamp_min(_RIDGES[-1] * size / 1000)
+        scores = held_out_scores(halves, whole, positive, self.count / half, self.modes, kernel.is_bounded)
+        step = int((scores >= scores.max() - _SLACK).nonzero()[0])
+        return _Trial(float(scores.max()), family, stretch, ridges[step])
+
+
+def _farthest(states: Tensor, count: int) -> Tensor:
+    """The rows that lie farthest from the bulk, in units of each column's spread."""
+    if not count or is_text(states):
+        return states.new_empty(0, dtype=torch.long)
+    (points,) = as_points([states])
+    bulk = _spread(points)
+    distances: Tensor = torch.linalg.vector_norm((points - bulk.mean(0)) / spreads(bulk).to(points.dtype), dim=1)
+    return distances.topk(count).indices
 
 
 def _standardised(states: Tensor) -> Tensor:
@@ -188,37 +183,3 @@ def _by_slowness(x: Tensor, y: Tensor) -> list[Tensor]:
         stretch = (weights.square().mean().sqrt() / weights).log2().round().exp2()
         found += [] if stretch.equal(found[-1]) else [stretch]
     return found[1:]
-
-
-class _Moments(NamedTuple):
-    """The means of ``f(x) f(x)'``, ``f(y) f(y)'`` and ``f(x) f(y)'``, for f that are orthonormal in the RKHS."""
-
-    before: Tensor
-    after: Tensor
-    across: Tensor
-    with_targets: Tensor  # of f(x) times the standardised y
-    squared_targets: Tensor
-
-
-def _scores(train: _Moments, test: _Moments, trained: Tensor, final: Tensor, gaps: Tensor) -> Tensor:
-    """One for each pair of ridges, of which the first finds the functions and the second scores them."""
-    left, right = [_whitenings(moments, trained) for moments in (train.before, train.after)]
-    forecasts = left @ (left.mT @ train.with_targets)
-    errors = test.squared_targets + (forecasts * (test.before @ forecasts - 2 * test.with_targets)).sum(1)
-    forecast_score = -errors.clamp_min(0).add(_GAP).log().sum(-1) / max(errors.shape[-1], 1)
-    whitened = left.mT @ train.across @ right
-    leading = torch.linalg.eigh(whitened @ whitened.mT).eigenvectors[..., -len(gaps) :]
-    # Orthonormal in the RKHS, where the ridge is a multiple of the identity.
-    left, right = torch.linalg.qr(left @ leading).Q, torch.linalg.qr(right @ (whitened.mT @ leading)).Q
-    left = left @ _whitenings(left.mT @ test.before @ left, final)
-    right = right @ _whitenings(right.mT @ test.after @ right, final)
-    correlations = torch.linalg.svdvals(left.mT @ test.across @ right)
-    score: Tensor = forecast_score - (1 - correlations.square()).clamp_min(0).add(gaps).log().sum(-1)
-    return score
-
-
-def _whitenings(moments: Tensor, ridges: Tensor) -> Tensor:
-    """For each ridge, W with ``W' (moments + ridge I) W = I``."""
-    values, vectors = torch.linalg.eigh(moments)
-    whitenings: Tensor = vectors * (values.clamp_min(0) + ridges[:, None]).rsqrt()[:, None]
-    return whitenings

@@ -2,156 +2,96 @@
 
 The prior's embedding m gives its density ratio to the training parameters, ``r = n (K + n prior_ridge I)^-1 m``.
 With r clipped at 0 and scaled to mean 1, the posterior's weights are ``(L + n ridge / r)^-1 l_y``, scaled to sum to 1.
+Where the layer chose its settings, r and the weights are then given the moments that the regressions blurred.
 """
 
-from collections.abc import Sequence
-from typing import Annotated, TypeVar
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor
 
-from torchkme._columns import columns_of
-from torchkme._inputs import ArrayLike, as_points, as_sample, check_finite, working_dtype
-from torchkme._text import is_text
+from torchkme._inputs import ArrayLike, Randomness, as_sample, check_finite, check_fits, working_dtype
 from torchkme.embedding import Embedding
-from torchkme.embedding._values import Observable, scalars_at
-from torchkme.features import LowRankRegression, Regression, as_query, cross_gram, thin_factor
-from torchkme.kernels import Gaussian, Kernel
-from torchkme.kernels._arguments import default_kernel, resolved, solvable
-from torchkme.nn._fitted import FittedModule, State, as_scalar, check_ridge
+from torchkme.embedding._values import Observable, scalars_at, values_at, weighted_sum
+from torchkme.features import as_query, cross_gram
+from torchkme.kernels import Kernel
+from torchkme.kernels._arguments import solvable
 from torchkme.nn.operators._conditional import Conditional
-from torchkme.nn.operators._regression import ExactRegression
-from torchkme.solvers import Automatic, Solver, exact_solver
+from torchkme.nn.operators._updating import (
+    BayesLayer,
+    UpdateState,
+    as_prior,
+    check_evidence,
+    half_median,
+    importances,
+    prior_importances,
+    single_weights,
+    stacked,
+)
+from torchkme.solvers import Solver
 
-_State = TypeVar("_State", bound=State)
-
-_SHIFT, _PRIOR_SHIFT = 5.0, 0.5  # n times the default ridges
-_LEAST_COVERAGE = 0.25  # the share of a prior's mass that the training data must account for
-_LEAST_EVIDENCE = 0.01  # the sum of a posterior's weights before scaling. It is near 1 inside the data
-
-
-class Regressions:
-    """Regressions on one sample without an intercept, for any importances of mean 1.
-
-    A thin factor carries no gradient, so it serves ``stored`` data only, and only under the automatic solver.
-    """
-
-    def __init__(self, kernel: Kernel, x: Tensor, shift: Tensor, solver: Solver, stored: bool) -> None:
-        self.kernel, self.x, self.shift, self.solver = kernel, x, shift, solver
-        may_factor = stored and isinstance(solver, Automatic) and shift > 0
-        self.factor = thin_factor(kernel(x), float(shift), solver) if may_factor else None
-        self.unweighted = self.weighted(None)
-
-    def weighted(self, importance: Tensor | None) -> Regression:
-        if self.factor is None:
-            return ExactRegression(self.kernel, self.x, self.shift, False, self.solver, importance)
-        return LowRankRegression(self.kernel, self.x, float(self.shift), self.factor, importance)
+_CHUNK_ENTRIES = 2**21
 
 
-class BayesLayer(FittedModule[_State]):
-    """The settings of a Bayesian update."""
-
-    takes_text_values = has_lazy_results = True
-    _fewest_rows_to_factor = 1024  # below this, a few dense solves cost less than a low-rank factor
-
-    def __init__(self, ridge: Tensor | float | None, prior_ridge: Tensor | float | None, solver: Solver | None) -> None:
-        super().__init__()
-        self.ridge = None if ridge is None else check_ridge(ridge)
-        self.prior_ridge = None if prior_ridge is None else check_ridge(prior_ridge, "prior_ridge")
-        self.solver = exact_solver(solver)
-        self._defaults: list[Kernel] = []  # not their names, as a user may assign another kernel
-
-    def _set_kernel(self, name: str, kernel: Kernel | None) -> None:
-        if kernel is None:
-            kernel = default_kernel("median_per_feature")
-            self._defaults.append(kernel)
-        self.add_module(name, solvable(kernel, name))
-
-    def _resolved_settings(self, rows: int, **samples: Tensor) -> dict[str, Tensor | Kernel]:
-        """The ridges, and each named kernel resolved on its sample."""
-        settings: dict[str, Tensor | Kernel] = {
-            "ridge": as_scalar(_SHIFT / rows if self.ridge is None else self.ridge),
-            "prior_ridge": as_scalar(_PRIOR_SHIFT / rows if self.prior_ridge is None else self.prior_ridge),
-        }
-        for name, sample in samples.items():
-            kernel = getattr(self, name)
-            settings[name] = (
-                _half_median(sample) if kernel in self._defaults and not is_text(sample) else resolved(kernel, sample)
-            )
-        return settings
-
-    def _regressions(self, state: _State, name: str, kernel: Kernel, sample: Tensor, ridge: Tensor) -> Regressions:
-        stored = state is self.fitted and len(sample) >= self._fewest_rows_to_factor
-        return state.cached(name, lambda: Regressions(kernel, sample, len(sample) * ridge, self.solver, stored))
-
-
-def _half_median(sample: Tensor) -> Kernel:
-    """A Gaussian at half the median distance, measured with each column in units of its own median."""
-    kernel, (points,) = Gaussian("median_per_feature"), as_points([sample])
-    units = kernel.median([points])
-    kernel.columns = columns_of(sample)
-    kernel.base_bandwidth = units * Gaussian().median([points / units]) / 2
-    return kernel
-
-
-def as_prior(prior: ArrayLike | Embedding, kernel: Kernel, name: str = "prior") -> Embedding:
-    prior = (
-        prior.ordered_as(kernel, name) if isinstance(prior, Embedding) else Embedding(kernel, as_sample(prior, name))
-    )
-    check_finite(**{name: prior.atoms, f"{name}.weights": prior.weights})
-    if not (mass := prior.weights.sum(-1).min()) > 0:
-        raise ValueError(f"{name} must be a distribution, but its weights sum to {mass:.3g}.")
-    return prior
-
-
-def projected(regression: Regression, atoms: Tensor, weights: Tensor, name: str) -> Tensor:
-    """The distribution with these atoms and (m,) weights, as (n,) weights on the regression's points."""
-    values = cross_gram(regression.kernel, atoms, regression.points, name).T @ weights[:, None]
-    total = weights.sum()
-    result = regression.weights(values, total[None])[:, 0] / total
-    if not result.sum() >= _LEAST_COVERAGE:
-        raise ValueError(
-            f"{name} lies outside the training data, which accounts for only {result.sum():.0%} of its mass. "
-            "Fit on data that covers it, or widen the kernel."
-        )
-    return result
-
-
-def importances(ratio: Tensor) -> Tensor:
-    clipped = ratio.clamp_min(0)
-    return clipped / clipped.mean()
-
-
-def check_evidence(evidence: Tensor, name: str, first_row: int = 0) -> Tensor:
-    """The (q,) sums of posterior weights, once none is near 0."""
-    weak = ~(evidence >= _LEAST_EVIDENCE)
-    if weak.any():
-        row = int(weak.nonzero()[0])
-        raise ValueError(
-            f"Row {first_row + row} of {name} lies outside the training observations that the prior allows: its "
-            f"weights sum to {evidence[row]:.2g}. Fit on more data near it, or widen the prior or kernel_observation."
-        )
-    return evidence
-
-
-class _RuleState(State):
+class _RuleState(UpdateState):
     kernel_theta: Annotated[Kernel, "theta"]
-    kernel_observation: Annotated[Kernel, "observations"]
     theta: Annotated[Tensor, "n p"]
-    observations: Annotated[Tensor, "n d"]
-    ridge: Annotated[Tensor, ""]
-    prior_ridge: Annotated[Tensor, ""]
+
+
+class _Posteriors(Embedding):
+    """A batch whose means are known, and whose weights are found when read, a few rows at a time."""
+
+    def __init__(
+        self, kernel: Kernel, atoms: Tensor, means: Tensor, solve: Callable[[Tensor], Tensor], rows: Tensor
+    ) -> None:
+        self.kernel, self.atoms = kernel, atoms
+        self._means, self._solve, self._rows, self._differentiable = means, solve, rows, torch.is_grad_enabled()
+
+    @cached_property
+    def weights(self) -> Tensor:
+        check_fits("The weights", (len(self), len(self.atoms)), self._means.dtype, "Use expect(), or fewer queries.")
+        with torch.set_grad_enabled(self._differentiable):  # not the mode of whoever happens to read them first
+            return torch.cat([self._solve(rows) for rows in self._chunks()])
+
+    @property
+    def batch_shape(self) -> torch.Size:
+        return self._rows.shape
+
+    def __getitem__(self, index: Any) -> Embedding:
+        if "weights" in vars(self):
+            return super().__getitem__(index)
+        rows = self._rows[index]
+        part = _Posteriors(self.kernel, self.atoms, self._means, self._solve, rows.reshape(-1))
+        return part if rows.ndim else part.with_weights(part.weights[0])
+
+    def __iter__(self) -> Any:
+        return iter(self.with_weights(self.weights))  # one solve for all
+
+    def expect(self, g: Observable | None = None) -> Tensor:
+        if g is None:
+            return self._means[self._rows]
+        if "weights" in vars(self) or len(self._chunks()) == 1:
+            return super().expect(g)
+        values = values_at(self.atoms, g, "g")
+        return torch.cat([weighted_sum(self._solve(rows), values) for rows in self._chunks()])
+
+    def _chunks(self) -> tuple[Tensor, ...]:
+        return self._rows.split(max(_CHUNK_ENTRIES // self.atoms.numel(), 1))
 
 
 class KernelBayesRule(BayesLayer[_RuleState]):
     """Posteriors without a likelihood, from simulated pairs of parameter and observation.
 
-    An observation or a prior that lies outside the training data raises ``ValueError``.
+    Unless ``kernel_observation`` and ``ridge`` are both given, the weights are corrected for the kernels' blur, so a
+    posterior can be far narrower than the bandwidths. An observation or a prior that lies outside the training data
+    raises ``ValueError``.
 
     Args:
         kernel_theta: By default a Gaussian at half the median distance, with each column in units of its own median.
-        kernel_observation: The same, on the observations.
-        ridge: Of the regression on the observations; by default ``5 / n``.
+        kernel_observation: By default a Gaussian with a bandwidth for each column, chosen to predict the parameters.
+        ridge: Of the regression on the observations. None chooses it, along with any bandwidth that is a median.
         prior_ridge: Of the prior's density ratio; by default ``0.5 / n``.
         solver: An exact solver from :mod:`torchkme.solvers`.
 
@@ -178,12 +118,12 @@ class KernelBayesRule(BayesLayer[_RuleState]):
         solver: Solver | None = None,
     ) -> None:
         super().__init__(ridge, prior_ridge, solver)
-        self._set_kernel("kernel_theta", kernel_theta)
-        self._set_kernel("kernel_observation", kernel_observation)
+        self.kernel_theta = solvable(kernel_theta, "kernel_theta")
+        self.kernel_observation = solvable(kernel_observation, "kernel_observation")
 
     def fit(self, theta: ArrayLike, observations: ArrayLike) -> "KernelBayesRule":
-        """Stores the simulated pairs, detached. To train through the rule, use ``context=``."""
-        return self._fit(theta, observations)
+        """Chooses the settings and stores the pairs, detached. To train through the rule, use ``context=``."""
+        return self._fit(theta, observations, stored=True)
 
     def forward(
         self,
@@ -211,7 +151,7 @@ class KernelBayesRule(BayesLayer[_RuleState]):
             return self._posterior(state, observed, _exact_importances(state.theta, ratio))
         if prior is None:
             return self._posterior(state, observed, None)
-        prior = as_prior(prior, state.kernel_theta)
+        prior = as_prior(prior, state.kernel_theta, state.theta)
         if prior.batch_shape.numel() == 1:
             return self._posterior(state, observed, self._importances(state, prior.atoms, prior.weights.reshape(-1)))
         if len(prior) != len(observed):
@@ -222,6 +162,19 @@ class KernelBayesRule(BayesLayer[_RuleState]):
         ]
         return Embedding(state.kernel_theta, state.theta, torch.cat(rows))
 
+    def sample(
+        self,
+        observed: ArrayLike,
+        count: int,
+        prior: ArrayLike | Embedding | None = None,
+        context: Sequence[ArrayLike] | None = None,
+        *,
+        ratio: Observable | None = None,
+        generator: Randomness = None,
+    ) -> Tensor:
+        """``count`` random draws from each posterior, (q, count, p); see :meth:`torchkme.Embedding.sample`."""
+        return self.forward(observed, prior, context, ratio=ratio).sample(count, generator)
+
     def sequential(
         self,
         observed: ArrayLike,
@@ -230,13 +183,13 @@ class KernelBayesRule(BayesLayer[_RuleState]):
     ) -> Embedding:
         """The posterior after each of several independent observations of one parameter; the last has seen all.
 
-        A posterior cannot get narrower than the kernel resolves, so keep chains to a handful of observations.
+        Each step adds its error, and rests on fewer simulations, so keep chains to some tens of observations.
         """
         state = self._state(context)
         importance = None
         rows: list[Tensor] = []
         if prior is not None:
-            prior = as_prior(prior, state.kernel_theta)
+            prior = as_prior(prior, state.kernel_theta, state.theta)
             importance = self._importances(state, prior.atoms, single_weights(prior))
         for row, observation in enumerate(_observed(state, observed)):
             if rows:
@@ -244,33 +197,35 @@ class KernelBayesRule(BayesLayer[_RuleState]):
             rows.append(self._posterior(state, observation[None], importance, row).weights[0])
         return Embedding(state.kernel_theta, state.theta, stacked(rows, state.theta))
 
-    def _solve(self, theta: Tensor, observations: Tensor) -> _RuleState:
-        observations = as_sample(observations, "observations")
-        settings = self._resolved_settings(len(theta), kernel_theta=theta, kernel_observation=observations)
-        return _RuleState(theta=theta, observations=observations, **settings)
+    def _solve(self, theta: Tensor, observations: Tensor, stored: bool = False) -> _RuleState:
+        kernel = half_median(self.kernel_theta, theta)
+        settings = self._settings_for(theta, kernel, as_sample(observations, "observations"), stored)
+        return _RuleState(kernel_theta=kernel, theta=theta, **settings)
 
     def _importances(self, state: _RuleState, atoms: Tensor, weights: Tensor) -> Tensor:
         regression = self._regressions(state, "prior", state.kernel_theta, state.theta, state.prior_ridge).unweighted
-        return importances(projected(regression, atoms, weights, "prior")).to(working_dtype(state.theta, weights))
+        importance = prior_importances(regression, atoms, weights, "prior", state.standardised(state.theta))
+        return importance.to(working_dtype(state.theta, weights))
 
     def _posterior(self, state: _RuleState, observed: Tensor, importance: Tensor | None, row: int = 0) -> Embedding:
         regressions = self._regressions(state, "update", state.kernel_observation, state.observations, state.ridge)
         regression = regressions.unweighted if importance is None else regressions.weighted(importance)
-        evidence = check_evidence(
-            Conditional(state.kernel_theta, state.theta, regression, observed).mass, "observed", row
-        )
-        return Conditional(state.kernel_theta, state.theta, regression, observed, evidence)
+        if (standard := state.standardised(state.theta)) is None:
+            evidence = Conditional(state.kernel_theta, state.theta, regression, observed).mass
+            check_evidence(evidence, "observed", row)
+            return Conditional(state.kernel_theta, state.theta, regression, observed, evidence)
 
+        fit = regressions.fit(regression, importance, standard.points)
+        observed, dtype = observed.clone(), working_dtype(state.theta, state.observations, observed)
+        gram = cross_gram(state.kernel_observation, observed, state.observations, "observed").widened()
+        means, evidence = fit.at(gram)
+        check_evidence(evidence, "observed", row)
 
-def stacked(rows: list[Tensor], atoms: Tensor) -> Tensor:
-    """The weights of each step, of which there may be none."""
-    return torch.stack(rows) if rows else atoms.new_empty((0, len(atoms)), dtype=working_dtype(atoms))
+        def solve(rows: Tensor) -> Tensor:
+            return fit.weights(gram[rows].T.to_dense()).to(dtype)
 
-
-def single_weights(belief: Embedding, name: str = "prior") -> Tensor:
-    if belief.batch_shape.numel() != 1:
-        raise ValueError(f"{name} must be one distribution here, got a batch of {len(belief)}. Use {name}[-1].")
-    return belief.weights.reshape(-1)
+        means, rows = (standard.origin + standard.unit * means).to(dtype), torch.arange(len(means), device=means.device)
+        return _Posteriors(state.kernel_theta, state.theta, means, solve, rows)
 
 
 def _observed(state: _RuleState, observed: ArrayLike) -> Tensor:

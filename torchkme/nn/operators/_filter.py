@@ -7,42 +7,46 @@ import torch
 from torch import Tensor
 
 from torchkme._columns import columns_of, named
-from torchkme._inputs import ArrayLike, as_comparable, as_paired, check_finite, check_fits, working_dtype
+from torchkme._inputs import ArrayLike, as_comparable, as_paired, check_finite, check_fits, to_widest, working_dtype
 from torchkme.embedding import Embedding
-from torchkme.features import Regression, as_query, cross_gram
+from torchkme.features import as_query, cross_gram, with_moments
+from torchkme.features.selection import choose, is_default
 from torchkme.kernels import Kernel
-from torchkme.nn._fitted import State
-from torchkme.nn.operators._bayes import (
+from torchkme.kernels._arguments import solvable
+from torchkme.nn._fitted import as_scalar
+from torchkme.nn.operators._koopman_pairs import Trajectories, as_trajectories
+from torchkme.nn.operators._updating import (
     BayesLayer,
+    UpdateState,
     as_prior,
     check_evidence,
-    importances,
+    half_median,
+    prior_importances,
     projected,
     single_weights,
     stacked,
 )
-from torchkme.nn.operators._koopman_pairs import Trajectories, as_trajectories
 from torchkme.solvers import Solver
 
+_WIDEST = 2.0  # the most that a bandwidth of the state may be, in half medians
 
-class _State(State):
+
+class _State(UpdateState):
     kernel_state: Annotated[Kernel, "states"]
-    kernel_observation: Annotated[Kernel, "observations"]
     previous: Annotated[Tensor, "n p"]
     states: Annotated[Tensor, "n p"]
-    observations: Annotated[Tensor, "n d"]
-    ridge: Annotated[Tensor, ""]
-    prior_ridge: Annotated[Tensor, ""]
+    dynamics_ridge: Annotated[Tensor | None, ""]  # where it was chosen, and is not prior_ridge
 
 
 class KernelBayesFilter(BayesLayer[_State]):
     """Tracks a hidden state, with the dynamics and the sensor both learnt from a run in which the state was known.
 
     Args:
-        kernel_state: By default as in :class:`KernelBayesRule`, and so are the other arguments.
-        kernel_observation: The kernel on the observations.
-        ridge: Of the regression on the observations; by default ``5 / n``.
-        prior_ridge: Of the prediction and of its density ratio; by default ``0.5 / n``.
+        kernel_state: By default a Gaussian with a bandwidth for each column, chosen to predict the next state.
+        kernel_observation: As in :class:`KernelBayesRule`.
+        ridge: Likewise. Given both of these, nothing is chosen, and the default ``kernel_state`` is that rule's.
+        prior_ridge: Of the prediction and of its density ratio. By default the first is chosen, and the second is
+            ``0.5 / n``.
         solver: An exact solver from :mod:`torchkme.solvers`.
 
     Shape:
@@ -50,8 +54,10 @@ class KernelBayesFilter(BayesLayer[_State]):
         a batch of t embeddings on the training states.
 
     Example:
-        >>> tracker = KernelBayesFilter().fit(states, observations)
-        >>> estimates = tracker(observed).expect()
+        >>> states = torch.randn(300, 1).cumsum(0).sin()
+        >>> tracker = KernelBayesFilter().fit(states, states + 0.3 * torch.randn(300, 1))
+        >>> tracker([0.1, 0.4, torch.nan]).expect().shape
+        torch.Size([3, 1])
     """
 
     state_type = _State
@@ -67,12 +73,15 @@ class KernelBayesFilter(BayesLayer[_State]):
         solver: Solver | None = None,
     ) -> None:
         super().__init__(ridge, prior_ridge, solver)
-        self._set_kernel("kernel_state", kernel_state)
-        self._set_kernel("kernel_observation", kernel_observation)
+        self.kernel_state = solvable(kernel_state, "kernel_state")
+        self.kernel_observation = solvable(kernel_observation, "kernel_observation")
 
     def fit(self, states: Trajectories, observations: Trajectories) -> "KernelBayesFilter":
-        """Stores the runs, detached. No transition spans two runs, and each run's first observation is unused."""
-        return self._fit(states, observations)
+        """Chooses the settings and stores the runs, detached.
+
+        No transition spans two runs, and each run's first observation is unused.
+        """
+        return self._fit(states, observations, stored=True)
 
     def forward(
         self,
@@ -91,19 +100,29 @@ class KernelBayesFilter(BayesLayer[_State]):
         observed, missing = _with_gaps(state, observed)
         n, dtype = len(state.states), working_dtype(state.states, observed)
         check_fits("The weights", (len(observed), n), dtype, "Filter in pieces, and join them with predict().")
-        likelihoods = cross_gram(state.kernel_observation, observed, state.observations, "observed").to_dense()
+        gram, standard = (
+            cross_gram(state.kernel_observation, observed, state.observations, "observed"),
+            state.standardised(state.states),
+        )
+        likelihoods = (gram if standard is None else gram.widened()).to_dense()
         ratios = self._regressions(state, "prior", state.kernel_state, state.states, state.prior_ridge).unweighted
         updates = self._regressions(state, "update", state.kernel_observation, state.observations, state.ridge)
-        prior = as_prior(state.states if prior is None else prior, state.kernel_state)
+        prior = as_prior(state.states if prior is None else prior, state.kernel_state, state.states)
         atoms, belief, rows = prior.atoms, single_weights(prior), []
         for step, likelihood in enumerate(likelihoods):
             name = f"The prediction for row {step} of observed" if step else "prior"
             if step:
-                atoms, belief = state.states, projected(self._dynamics(state), state.states, belief, name).to(dtype)
+                atoms, belief = state.states, self._predicted(state, state.states, belief, name).to(dtype)
             if not missing[step]:
-                importance = importances(projected(ratios, atoms, belief, name)).to(dtype)
-                belief = updates.weighted(importance).weights(likelihood[:, None], likelihood.new_ones(1))[:, 0]
-                check_evidence(belief.sum()[None], "observed", step)
+                importance = prior_importances(ratios, atoms, belief, name, standard).to(dtype)
+                regression = updates.weighted(importance)
+                if standard is None:
+                    belief = regression.weights(likelihood[:, None], likelihood.new_ones(1))[:, 0]
+                    check_evidence(belief.sum()[None], "observed", step)
+                else:
+                    fit = updates.fit(regression, importance, standard.points)
+                    check_evidence(fit.at(likelihood[None])[1], "observed", step)
+                    belief = fit.weights(likelihood[:, None])[0]
             elif atoms is not state.states:
                 belief = projected(ratios, atoms, belief, name)
             belief = (belief / belief.sum()).to(dtype)
@@ -113,8 +132,8 @@ class KernelBayesFilter(BayesLayer[_State]):
     def predict(self, belief: ArrayLike | Embedding, context: Sequence[Trajectories] | None = None) -> Embedding:
         """The state one step after ``belief``. As the next call's ``prior``, it continues a run."""
         state = self._state(context)
-        belief = as_prior(belief, state.kernel_state, "belief")
-        weights = projected(self._dynamics(state), belief.atoms, single_weights(belief, "belief"), "belief")
+        belief = as_prior(belief, state.kernel_state, state.states, "belief")
+        weights = self._predicted(state, belief.atoms, single_weights(belief, "belief"), "belief")
         weights = (weights / weights.sum()).to(working_dtype(state.states, belief.weights))
         return Embedding(state.kernel_state, state.states, weights)
 
@@ -136,12 +155,33 @@ class KernelBayesFilter(BayesLayer[_State]):
             "previous": torch.cat([run[:-1] for run, _ in runs]),
         }
 
-    def _solve(self, states: Tensor, observations: Tensor, previous: Tensor) -> _State:
-        settings = self._resolved_settings(len(states), kernel_state=states, kernel_observation=observations)
-        return _State(previous=previous, states=states, observations=observations, **settings)
+    def _solve(self, states: Tensor, observations: Tensor, previous: Tensor, stored: bool = False) -> _State:
+        kernel, dynamics_ridge = half_median(self.kernel_state, states), None
+        settings = self._settings_for(states, kernel, observations, stored)
+        if settings["matches_moments"] is not None and (self.prior_ridge is None or is_default(self.kernel_state)):
+            held = None if self.prior_ridge is None else float(settings["prior_ridge"].detach())
+            previous = named(previous, columns_of(states))
+            choice = choose(self.kernel_state, previous, states, center=False, kernel_y=kernel, ridge=held)
+            if is_default(self.kernel_state):
+                # A column that the next state does not depend on must still carry the prediction into the update.
+                choice.kernel.base_bandwidth = torch.minimum(choice.kernel.bandwidth, _WIDEST * kernel.bandwidth)
+            kernel, dynamics_ridge = choice.kernel, as_scalar(choice.ridge) if held is None else None
+        return _State(kernel_state=kernel, previous=previous, states=states, dynamics_ridge=dynamics_ridge, **settings)
 
-    def _dynamics(self, state: _State) -> Regression:
-        return self._regressions(state, "dynamics", state.kernel_state, state.previous, state.prior_ridge).unweighted
+    def _predicted(self, state: _State, atoms: Tensor, belief: Tensor, name: str) -> Tensor:
+        """The weights on the training states, one step after these."""
+        ridge = state.prior_ridge if state.dynamics_ridge is None else state.dynamics_ridge
+        dynamics = self._regressions(state, "dynamics", state.kernel_state, state.previous, ridge)
+        if (standard := state.standardised(state.states)) is None:
+            return projected(dynamics.unweighted, atoms, belief, name)
+        fit = state.cached("next state", lambda: dynamics.fit(dynamics.unweighted, None, standard.points))
+
+        def next_means() -> Tensor:
+            return fit.at(cross_gram(state.kernel_state, atoms, state.previous, name).widened())[0]
+
+        means = state.cached("next means", next_means) if atoms is state.states else next_means()
+        near = projected(dynamics.unweighted, atoms, to_widest(belief).clamp_min(0), name).clamp_min(0)
+        return with_moments(near[None], standard.points, fit.propagated(belief, means, near))[0]
 
 
 def _with_gaps(state: _State, observed: ArrayLike) -> tuple[Tensor, list[bool]]:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torchkme._inputs import (
     ArrayLike,
     as_sample,
+    beside,
     check_count,
     check_finite,
     check_positive,
@@ -96,7 +97,7 @@ class Koopman(FittedModule[_State]):
 
     def fit(self, trajectory: Trajectories, successors: ArrayLike | None = None) -> "Koopman":
         """Stores one trajectory, a list of them, or states and their ``successors``. No pair spans two trajectories."""
-        return self._fit(trajectory, successors)
+        return self._fit(trajectory, successors, stored=True)
 
     def forward(self, x_new: ArrayLike, steps: int = 1, g: Observable | None = None, context: Any = None) -> Tensor:
         """The forecast of ``g``, by default of the state, ``steps`` lags after each of q states: (q, ...)."""
@@ -129,7 +130,8 @@ class Koopman(FittedModule[_State]):
         """
         state, estimate = self._estimate(context)
         if not isinstance(distribution, Embedding):
-            distribution = Embedding(state.kernel, as_sample(distribution, "distribution"))
+            sample = beside(as_sample(distribution, "distribution"), state.states, ("distribution", "the fit"))
+            distribution = Embedding(state.kernel, sample)
         distribution = distribution.ordered_as(state.kernel, "distribution")
         gram = cross_gram(state.kernel, distribution.atoms, estimate.centres, "distribution").widened()
         values = gram.T @ torch.atleast_2d(distribution.weights).T
@@ -199,11 +201,11 @@ class Koopman(FittedModule[_State]):
         pairs = as_pairs(trajectory, successors, self.lag)
         return {"trajectory": pairs.states, "is_start": pairs.is_start}
 
-    def _solve(self, trajectory: Tensor, is_start: Tensor) -> _State:
+    def _solve(self, trajectory: Tensor, is_start: Tensor, stored: bool = False) -> _State:
         kernel, ridge = self.kernel, None if isinstance(self.ridge, str) else as_scalar(self.ridge)
         landmarks = self.solver.landmarks_for(trajectory) if isinstance(self.solver, Nystrom) else None
         residual_ridge = None
-        if ridge is None or is_default(kernel):
+        if ridge is None or (stored and is_default(kernel)):  # a step of training with a given ridge must stay cheap
             pairs, held = Transitions(trajectory, is_start, self.lag), None if ridge is None else float(ridge.detach())
             centres = trajectory if isinstance(self.solver, Solver) else landmarks
             kernel, chosen, centres = choose_on_held_out_time(kernel, pairs, held, self.rank, centres, self.progress)
