@@ -9,7 +9,8 @@ ROOT = Path(torchkme.__file__).parent
 BOTTOM_UP = [
     *("_autograd", "_columns", "_text", "_conversion", "_inputs", "_numerics", "_progress", "_state"),
     *("_backends", "solvers", "gram", "kernels", "features"),
-    *("_out_of_core", "statistics", "embedding", "significance", "stream", "nn", "plot", "__init__", "__main__"),
+    *("_out_of_core", "statistics", "embedding", "significance", "stream", "nn"),
+    *("plot", "sklearn", "__init__", "__main__"),
 ]
 
 
