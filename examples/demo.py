@@ -122,10 +122,11 @@ def complete(seen, held_out):
         return kme.nn.ConditionalMeanEmbedding(Gaussian(bandwidth), ridge=ridge).fit(top, bottom).expect(queries)
 
     def dense_mean():
-        system = dense_gaussian(top, top, bandwidth) + len(top) * ridge * torch.eye(len(top))
+        rows, new_rows = top / bandwidth.float(), queries / bandwidth.float()  # it may have one for each pixel
+        system = dense_gaussian(rows, rows, 1.0) + len(top) * ridge * torch.eye(len(top))
         solved = torch.cholesky_solve(torch.cat([bottom, torch.ones(len(top), 1)], 1), torch.linalg.cholesky(system))
         intercept = solved[:, :-1].sum(0) / solved[:, -1].sum()
-        return dense_gaussian(queries, top, bandwidth) @ (solved[:, :-1] - solved[:, -1:] * intercept) + intercept
+        return dense_gaussian(new_rows, rows, 1.0) @ (solved[:, :-1] - solved[:, -1:] * intercept) + intercept
 
     filled = model.expect(queries)
     error, naive = ((guess - truth).square().mean().sqrt() for guess in (filled, bottom.mean(0)))

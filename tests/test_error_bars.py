@@ -8,8 +8,10 @@ from torch.testing import assert_close
 
 from tests.test_model_selection import series
 from torchkme import Embedding
+from torchkme.features import _distributions
+from torchkme.features._held_out import SmallRegression
 from torchkme.kernels import Gaussian
-from torchkme.nn import ConditionalMeanEmbedding
+from torchkme.nn import ConditionalMeanEmbedding, KernelRidge
 from torchkme.solvers import Nystrom
 
 
@@ -117,3 +119,21 @@ def test_bad_queries():
         fitted().quantile(torch.zeros(1, 2), 95)
     with pytest.raises(TypeError, match="must be points"):
         fitted().variance(Embedding(None, torch.randn(3, 2)))
+
+
+@pytest.mark.parametrize("block", [1, 4])
+def test_held_out_residuals_equal_refits(block):
+    x, y = (part.double().reshape(14, -1) for part in uneven(14))
+    residuals, uncertainties = SmallRegression(Gaussian(1.0), x, y, 0.1).held_out(block)
+    for rows in torch.arange(14).split(block):
+        kept = ~torch.isin(torch.arange(14), rows)
+        ridge = KernelRidge(Gaussian(1.0), ridge=0.1 / int(kept.sum())).fit(x[kept], y[kept])
+        assert_close(residuals[rows], y[rows] - ridge(x[rows]))
+        assert_close(uncertainties[rows], SmallRegression(Gaussian(1.0), x[kept], y[kept], 0.1).uncertainties(x[rows]))
+
+
+@pytest.mark.parametrize("solver", [None, Nystrom(60)])
+def test_many_rows_are_calibrated_by_refits(solver, monkeypatch):
+    monkeypatch.setattr(_distributions, "_MOST_RESIDUALS", 400)
+    layer, (x, y) = ConditionalMeanEmbedding(Gaussian(1.5), ridge=1e-4, solver=solver).fit(*uneven(700)), uneven(3000)
+    assert 0.86 < covered(layer.quantile(x, [0.05, 0.95]), y).mean() < 0.94

@@ -142,3 +142,16 @@ def test_the_dense_factor_is_checked(monkeypatch):
     assert process.solver.report.residual < 1e-10
     monkeypatch.setattr(_quadratic, "shifted_cholesky", lambda dense, shift: plain(dense, shift) * math.sqrt(2))
     assert_close(process.fit(x, x[:, 0])(x).variance, expected)
+
+
+def test_a_factor_in_bands_gives_the_dense_variances_and_their_gradients(monkeypatch):
+    def variances():
+        values = GaussianProcess(Gaussian(1.0), noise=0.1).fit(x, x[:, 0])(queries)
+        return values.variance, values.covariance, torch.autograd.grad(values.variance.sum(), queries)[0]
+
+    x, queries = torch.randn(100, 2, dtype=torch.float64), torch.randn(9, 2, dtype=torch.float64, requires_grad=True)
+    expected = variances()
+    monkeypatch.setattr(_quadratic, "DENSE_ROWS", 50)
+    monkeypatch.setattr(_quadratic, "_BAND", 32)
+    monkeypatch.setattr(_quadratic, "Inverse", lambda *system: None)
+    assert_close(variances(), expected)

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 from tests import oracle
 from torchkme.features.selection import _evidence, _leave_one_out, choose, observations
 from torchkme.kernels import Gaussian, Laplace, Linear
-from torchkme.nn import ConditionalMeanEmbedding, KernelRidge
+from torchkme.nn import ConditionalIndependenceLoss, ConditionalMeanEmbedding, KernelRidge
 
 LAYERS = {
     "ridge": lambda x, y, x_new: KernelRidge().fit(x, y)(x_new),
@@ -136,7 +136,7 @@ def test_distinct_rows_are_found_exactly():
     x = torch.tensor([[1.0, 2.0], [2.0, 1.0], [1.0, 2.0], [0.0, 2.0], [-0.0, 2.0], [1.0, 2.0], [-1.0, -2.0]])
     found = observations(x, torch.tensor([1.0, 2.0, 1.0, 3.0, 3.0, 4.0, 5.0])[:, None])
     assert (found.rows.tolist(), found.sites.tolist()) == ([0, 1, 3, 5, 6], [0, 1, 2, 0, 3])
-    assert found.of_row.tolist() == [0, 1, 0, 2, 2, 3, 4]
+    assert (found.weights * found.copies).tolist() == pytest.approx([2, 1, 2, 1, 1])
 
 
 @pytest.mark.parametrize("center", [True, False])
@@ -172,3 +172,14 @@ def test_leave_one_out_equals_refits(center, kernel, twin):
         (torch.stack([left_out(row, shift) for row in range(25)]) - y).square().sum(1).mean() for shift in shifts
     ]
     assert_close(_leave_one_out.errors(kernel(x), y, shifts, center, 1e-12), torch.stack(expected))
+
+
+@pytest.mark.parametrize("copies", [1, 2])
+def test_the_independence_loss_learns_its_regression_on_raw_columns(copies):
+    z = torch.randn(1000, 2) * torch.tensor([1e-3, 1e3])
+    x, y = (2e3 * z[:, :1]).sin() + 0.3 * torch.randn(2, 1000, 1)
+    seen = y[:300].repeat(copies, 1), z[:300].repeat(copies, 1)
+    loss, grid = (ConditionalIndependenceLoss(ridge=rule).fit(*seen) for rule in ("auto", "loo"))
+    independent = loss(x[300:], y[300:], z[300:])
+    assert independent < loss((x + y)[300:], y[300:], z[300:])
+    assert independent < 0.1 * grid(x[300:], y[300:], z[300:])  # whose one bandwidth cannot see the small column

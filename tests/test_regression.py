@@ -295,3 +295,9 @@ def test_float32_gradients_keep_their_digits_at_a_tiny_ridge(predict, device):
     given = [*data(dtype=torch.float32, device=device), torch.tensor(1.5)]
     for narrow, wide in zip(gradients(torch.float32), gradients(torch.float64), strict=True):
         assert (narrow - wide).norm() < 1e-4 * wide.norm()
+
+
+@pytest.mark.parametrize("n", [1, 3])
+def test_huber_does_not_cycle_between_equal_losses(n):
+    x = torch.arange(float(n))
+    assert_close(KernelMachine("huber", Gaussian(1.0), ridge=1e-6).fit(x, x + 2)(x), x + 2, atol=1e-3, rtol=0)

@@ -118,6 +118,8 @@ MODULES = {
         lambda m, x, y: m.fit(x, y[:, 0]),
         lambda m, x, y: torch.stack([m(x).mean, m(x).variance]),
     ),
+    "learnt_process": (nn.GaussianProcess, fit, lambda m, x, y: torch.stack([m(x).mean, m(x).variance])),
+    "classifier": (lambda: nn.KernelMachine("logistic"), lambda m, x, y: m.fit(x, y[:, 0].round().clamp(-1, 1)), call),
     "conditional_mean": (nn.ConditionalMeanEmbedding, fit, expect),
     "bayes_rule": (nn.KernelBayesRule, fit, lambda m, x, y: m(y, prior=x).expect()),
     "bayes_filter": (nn.KernelBayesFilter, fit, expect),

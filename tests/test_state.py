@@ -37,6 +37,8 @@ OTHER_KERNEL = {
     "deep_ridge": lambda: nn.KernelRidge(Deep(torch.nn.Sequential(torch.nn.Linear(2, 3), torch.nn.ReLU()))),
     "machine": lambda: nn.KernelMachine("huber", Laplace()),
     "gaussian_process": lambda: nn.GaussianProcess(Laplace(), noise=0.1),
+    "learnt_process": lambda: nn.GaussianProcess(Laplace()),
+    "classifier": lambda: nn.KernelMachine("logistic", Laplace()),
     "conditional_mean": lambda: nn.ConditionalMeanEmbedding(Laplace()),
     "bayes_rule": lambda: nn.KernelBayesRule(Laplace(), Laplace()),
     "bayes_filter": lambda: nn.KernelBayesFilter(Laplace(), Laplace()),

@@ -16,6 +16,7 @@ from torchkme.solvers import Nystrom
 
 QUERIES = 256
 RIDGE = 1e-4
+GPYTORCH_RANK = 100  # of its preconditioner; the default of 15 takes several times the iterations
 DENSE_ROWS = 20_000  # above this, the dense peers run out of time or memory
 
 
@@ -51,12 +52,31 @@ def keops_ridge(bandwidth: float, x: Tensor, y: Tensor, x_new: Tensor) -> Tensor
     return (gram(x_new, x) @ gram(x, x).solve(y[:, None], alpha=len(x) * RIDGE, eps=eps))[:, 0]
 
 
+def gpytorch_ridge(bandwidth: float, x: Tensor, y: Tensor, x_new: Tensor) -> Tensor:
+    """Preconditioned conjugate gradients on the stored matrix, to our tolerance, with no determinant or variance."""
+    import gpytorch
+    from gpytorch import settings
+
+    kernel = gpytorch.kernels.RBFKernel().to(x.device)
+    kernel.lengthscale = bandwidth
+    with (
+        torch.no_grad(),
+        settings.max_cholesky_size(0),
+        settings.cg_tolerance(1e-4),
+        settings.max_preconditioner_size(GPYTORCH_RANK),
+        settings.min_preconditioning_size(0),
+    ):
+        system = kernel(x).evaluate_kernel().add_jitter(len(x) * RIDGE)
+        return kernel(x_new, x) @ system.solve(y)
+
+
 def ridge_fit(n: int, d: int, device: torch.device) -> Contenders:
     (x, y, x_new), bandwidth = regression(n, d, device), d**0.5
     model = kme.nn.KernelRidge(Gaussian(bandwidth), ridge=RIDGE, center=False).to(device)
     contenders = {OURS: lambda: model.fit(x, y)(x_new)}
     if n <= DENSE_ROWS:
         contenders["Cholesky"] = lambda: dense_ridge(dense.gaussian(bandwidth), x, y, x_new)[:, 0]
+        contenders["GPyTorch"] = partial(gpytorch_ridge, bandwidth, x, y, x_new)
     if n <= DENSE_ROWS and x.is_cpu:
         from sklearn.kernel_ridge import KernelRidge
 
@@ -98,7 +118,7 @@ def leave_one_out(n: int, d: int, device: torch.device) -> Contenders:
         return dense_ridge(dense.gaussian(best[1]), x, y, x_new, max(best[2] / n, 1e-6))[:, 0]
 
     x, y, x_new = regression(n, d, device)
-    return {OURS: lambda: kme.nn.KernelRidge(center=False).fit(x, y)(x_new), "dense": twin}
+    return {OURS: lambda: kme.nn.KernelRidge(ridge="loo", center=False).fit(x, y)(x_new), "dense": twin}
 
 
 def landmarks(n: int, count: int, device: torch.device, streamed: bool = False) -> Contenders:
@@ -184,11 +204,14 @@ def logistic(n: int, device: torch.device) -> Contenders:
             coefficients -= (roots * solve(factor(roots * K * roots.T, shift), excess[:, None] / roots))[:, 0]
 
     (x, y, x_new), gram = regression(n, 8, device), dense.gaussian(8**0.5)
-    labels, machine = (y > 0).float(), kme.nn.KernelMachine("logistic", Gaussian(8**0.5), center=False).to(device)
+    labels, machine = (
+        (y > 0).float(),
+        kme.nn.KernelMachine("logistic", Gaussian(8**0.5), ridge=1e-3, center=False).to(device),
+    )
     return {OURS: lambda: machine.fit(x, labels)(x_new), "dense Newton": twin}
 
 
-def process(n: int, device: torch.device) -> Contenders:
+def process(n: int, queries: int, device: torch.device) -> Contenders:
     from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 
     def ours() -> tuple[Tensor, Tensor]:
@@ -206,8 +229,37 @@ def process(n: int, device: torch.device) -> Contenders:
         mean, deviation = map(torch.from_numpy, peer.predict(x_new.numpy(), return_std=True))
         return mean, deviation.square()
 
-    (x, y, x_new), model = regression(n, 8, device), kme.nn.GaussianProcess(Gaussian(8**0.5), noise=0.09).to(device)
+    (x, y, _), model = (
+        regression(n, 8, device),
+        kme.nn.GaussianProcess(Gaussian(8**0.5), noise=0.09, center=False).to(device),
+    )
+    x_new = torch.randn(queries, 8, device=device)
     return {OURS: ours, "dense": twin, **({"scikit-learn": theirs} if x.is_cpu else {})}
+
+
+def tuned_process(n: int, device: torch.device) -> Contenders:
+    """The result is the test error. Each side fits a bandwidth for each column, a gain and the noise."""
+    from sklearn.gaussian_process import GaussianProcessRegressor, kernels
+
+    def theirs() -> Tensor:
+        kernel = kernels.ConstantKernel() * kernels.RBF([8**0.5] * 8) + kernels.WhiteKernel(0.1)
+        peer = GaussianProcessRegressor(kernel, normalize_y=True).fit(x.numpy(), y.numpy())
+        return (torch.from_numpy(peer.predict(x_test.numpy())) - y_test).square().mean()
+
+    (x, y, _), (x_test, y_test, _) = regression(n, 8, device), regression(2000, 8, device)
+    ours = {OURS: lambda: (kme.nn.GaussianProcess().fit(x, y)(x_test).mean - y_test).square().mean()}
+    return ours | ({"scikit-learn": theirs} if x.is_cpu else {})
+
+
+def likelihood_step(n: int, device: torch.device) -> Contenders:
+    def twin(x: Tensor) -> Tensor:
+        lower = factor(gram(x.double(), x.double()), 0.09)
+        half = torch.linalg.solve_triangular(lower, y.double()[:, None], upper=False)
+        return -(half.square().sum() + n * math.log(2 * math.pi)) / 2 - lower.diagonal().log().sum()
+
+    (x, y, _), gram = regression(n, 4, device), dense.gaussian(2.0)
+    model = kme.nn.GaussianProcess(Gaussian(2.0), noise=0.09, center=False).to(device)
+    return {OURS: dense.step(lambda x: model.log_marginal_likelihood((x, y)), x), "dense": dense.step(twin, x)}
 
 
 def cases(device: torch.device) -> Iterator[Case]:
@@ -238,6 +290,12 @@ def cases(device: torch.device) -> Iterator[Case]:
         yield case(f"Conditional weights n={n}", conditional, n, True)
         yield case(f"Bayes rule n={n}", bayes_rule, n)
         yield case(f"Logistic machine n={n}", logistic, n)
-        yield case(f"Gaussian process n={n}, mean and variance", process, n)
+        yield case(f"Gaussian process n={n}, mean and variance", process, n, QUERIES)
+    for n in (5700, 6000):  # on either side of the largest dense factor
+        yield case(f"Gaussian process n={n}, 1000 variances", process, n, 1000)
+    for n in (300, 1000):
+        yield case(f"Gaussian process n={n}, learning its settings", tuned_process, n, target=3, tolerance=0.1)
+    for n in (500, 6000):
+        yield case(f"Marginal likelihood n={n} d=4, value and gradient", likelihood_step, n)
     for n in (500, 2000):
         yield case(f"Bayes filter n={n}, 50 steps", bayes_filter, n, 50)

@@ -1,6 +1,7 @@
 """Conditional distributions that are valid ones, where the signed weights of a regression are not.
 
-A number is its regression's mean, plus a fitted spread times a residual of a row that the regressions had not seen.
+A number is its regression's mean, plus a spread times a residual of a row that the regressions had not seen. The
+spread is the regression's own uncertainty, times a second regression on the size of the residuals.
 The residuals come from all rows, or from a query's neighbours if their shape changes with x. A label has the
 probabilities of a regression on indicators.
 """
@@ -14,10 +15,11 @@ import torch
 from torch import Tensor
 
 from torchkme._inputs import as_floating, as_points, check_fits, to_widest, working_dtype
-from torchkme._progress import Advance, part_of, progress_bar
+from torchkme._progress import Advance, progress_bar
 from torchkme._text import check_not_text, is_text
 from torchkme.features._function import Function
-from torchkme.features.selection import choose, folds, is_default, label_numbers, observations
+from torchkme.features._held_out import SmallRegression
+from torchkme.features.selection import choose, is_default, label_numbers, observations
 from torchkme.gram import spread_rows
 from torchkme.kernels import Delta, Kernel
 
@@ -26,7 +28,8 @@ Regress: TypeAlias = Callable[[Kernel, Tensor, Tensor, float], Function]
 
 _MOST_RESIDUALS, _FEWEST_NEIGHBOURS, _PROBES = 2000, 40, 400
 _FEWEST_ROWS, _MOST_LABELS = 3, 32
-_SPREAD_FOLDS = 10
+_FEWEST_PARTS = 10  # that are held out in turn
+_SLACK = 2.0  # in log likelihood
 _CUSHION = 0.1  # of the mean residual, added before the logarithm so that near misses of 0 are no outliers
 _CHUNK_ENTRIES = 2**21
 
@@ -87,7 +90,7 @@ class Distribution(NamedTuple):
 
 
 def conditional_distribution(
-    kernel: Kernel, similarity: Kernel, x: Tensor, y: Tensor, are_labels: bool, regress: Regress, exactly: Regress
+    kernel: Kernel, similarity: Kernel, x: Tensor, y: Tensor, are_labels: bool, regress: Regress
 ) -> Distribution:
     """Of the (n, e) outputs y given x. Outputs with few distinct values are labels, whatever the caller says.
 
@@ -97,14 +100,13 @@ def conditional_distribution(
         x: (n, d).
         y: (n, e).
         are_labels: Whether y is known to hold labels.
-        regress: For regressions on all rows.
-        exactly: For those on at most 2,000.
+        regress: For regressions on many rows.
     """
     labels, first = label_numbers(y)
     if are_labels or is_text(y) or len(first) < _FEWEST_ROWS or len(first) <= min(_MOST_LABELS, len(y) / 8):
         return _of_labels(kernel, x, labels, y[first], regress)
     with progress_bar("Calibrating", None) as bar:
-        return _of_numbers(kernel, similarity, x, as_floating(y), regress, exactly, bar.update)
+        return _of_numbers(kernel, similarity, x, as_floating(y), regress, bar.update)
 
 
 def _of_labels(kernel: Kernel, x: Tensor, labels: Tensor, values: Tensor, regress: Regress) -> Distribution:
@@ -122,68 +124,86 @@ def _of_labels(kernel: Kernel, x: Tensor, labels: Tensor, values: Tensor, regres
 
 
 def _of_numbers(
-    kernel: Kernel, similarity: Kernel, x: Tensor, y: Tensor, regress: Regress, exactly: Regress, advance: Advance
+    kernel: Kernel, similarity: Kernel, x: Tensor, y: Tensor, regress: Regress, advance: Advance
 ) -> Distribution:
     choice, found = choose(kernel, x, y), observations(x, y)
-    mean = regress(choice.kernel, x, y, choice.ridge)
-    count = min(len(found.rows), 20 if len(x) <= 1500 else max(10, len(x) // _MOST_RESIDUALS))
-    parts = folds(len(found.rows), count, choice.block, x.device)[found.of_row]
-    candidates = found.rows if found.copies > 1 else torch.arange(len(x), device=x.device)
-    rows = candidates[parts[candidates] < math.ceil(count * _MOST_RESIDUALS / len(candidates))]
-    rows = rows[spread_rows(min(len(rows), _MOST_RESIDUALS), len(rows), x.device)]
-    means = _held_out(regress, choice.kernel, choice.ridge, x, y, parts, rows, part_of(advance, 0.6))
-    residuals, parts, points = to_widest(y[rows]) - means, parts[rows], x[rows]
+    shift = choice.ridge * len(x) / found.copies
+    if found.copies > 1:
+        x, y = x[found.rows], y[found.rows]
+    mean: Function | Callable[[Tensor], Tensor]
+    if len(x) <= _MOST_RESIDUALS:
+        nearby, block = SmallRegression(choice.kernel, x, y, shift), _block(choice.block, len(x))
+        mean, (residuals, uncertainties) = nearby.means, nearby.held_out(block)
+    else:
+        mean, block = regress(choice.kernel, x, y, shift / len(x)), _block(choice.block, _MOST_RESIDUALS)
+        rows, residuals = _refitted_residuals(regress, choice.kernel, shift, x, y, block, advance)
+        x, y = x[rows], y[rows]
+        nearby = SmallRegression(choice.kernel, x, y, shift)  # which knows only where the rows are dense
+        uncertainties = nearby.held_out(block)[1]
 
     def with_means(queries: Tensor, means: Tensor) -> Tensor:
         """Noise often grows with the mean, which the default kernel can take as more columns."""
         if not is_default(kernel) or is_text(queries):
             return queries
-        return torch.cat([to_widest(as_points([points, queries])[1]), means], 1)
+        return torch.cat([to_widest(as_points([x, queries])[1]), means], 1)
 
-    sizes, inputs = residuals.abs(), with_means(points, means)
-    logarithms = (sizes + _CUSHION * sizes.mean(0) + torch.finfo(sizes.dtype).tiny).log()
-    choice = choose(kernel, inputs, logarithms)
-    spread = exactly(choice.kernel, inputs, logarithms, choice.ridge)
-    everything, parts = torch.arange(len(rows), device=x.device), parts % _SPREAD_FOLDS
-    if len(parts.unique()) < _SPREAD_FOLDS:
-        parts = folds(len(rows), min(len(rows), _SPREAD_FOLDS), choice.block, x.device)
-    held = _held_out(exactly, choice.kernel, choice.ridge, inputs, logarithms, parts, everything, part_of(advance, 0.4))
-    least, most = logarithms.amin(0), logarithms.amax(0)  # a regression can overshoot away from its rows
-    held = held.clamp(least, most)
-    power, typical = _best_power(sizes.detach(), held.detach()), logarithms.mean(0)
-    standardised = residuals / (power * (held - typical)).exp()
-    neighbours = _neighbour_count(similarity, points.detach(), standardised.detach(), parts)
+    # The held-out means would not do here, as where the fit is flat they give each residual away.
+    inputs, residuals = with_means(x, to_widest(mean(x))), residuals / uncertainties
+    spread, standardised = _spread(kernel, inputs, residuals, block)
+    neighbours = _neighbour_count(similarity, x.detach(), standardised.detach(), block)
 
     def atoms(queries: Tensor) -> Atoms:
         centres = to_widest(mean(queries))
-        spreads = (power * (spread(with_means(queries, centres)).clamp(least, most) - typical)).exp()
-        if neighbours == len(rows):
+        spreads = spread(with_means(queries, centres)) * nearby.uncertainties(queries)
+        if neighbours == len(x):
             return Atoms(standardised[None], None, centres, spreads)
-        return Atoms(
-            standardised[_nearness(similarity, queries, points).topk(neighbours).indices], None, centres, spreads
-        )
+        return Atoms(standardised[_nearness(similarity, queries, x).topk(neighbours).indices], None, centres, spreads)
 
     return Distribution(atoms, max(_CHUNK_ENTRIES // standardised.numel(), 1))
 
 
-def _held_out(
-    regress: Regress, kernel: Kernel, ridge: float, x: Tensor, y: Tensor, parts: Tensor, rows: Tensor, advance: Advance
-) -> Tensor:
-    """The predictions at these rows, each from a fit without its part. All fits have the shift of the full one."""
-    predictions, wanted = to_widest(y.new_zeros(len(rows), y.shape[1])), parts[rows].unique()
-    for part in wanted:
-        kept, places = parts != part, parts[rows] == part
-        function = regress(kernel, x[kept], y[kept], ridge * len(x) / int(kept.sum()))
-        predictions = predictions.index_put((places,), to_widest(function(x[rows[places]])))
-        advance(1 / len(wanted))
-    return predictions
+def _block(wanted: int, rows: int) -> int:
+    return max(1, min(wanted, rows // _FEWEST_PARTS))
+
+
+def _refitted_residuals(
+    regress: Regress, kernel: Kernel, shift: float, x: Tensor, y: Tensor, block: int, advance: Advance
+) -> tuple[Tensor, Tensor]:
+    """At most 2,000 rows, in runs of ``block``, and their residuals from fits that each lack a tenth at most."""
+    starts = spread_rows(_MOST_RESIDUALS // block, len(x) // block, x.device) * block
+    runs, count = starts[:, None] + torch.arange(block, device=x.device), _FEWEST_PARTS * _MOST_RESIDUALS / len(x)
+    residuals, count = to_widest(y[runs]), min(math.ceil(count), len(runs))
+    for part in range(count):
+        rows = runs[part::count].flatten()
+        kept = torch.ones(len(x), dtype=torch.bool, device=x.device).index_fill_(0, rows, False)
+        predictions = regress(kernel, x[kept], y[kept], shift / (len(x) - len(rows)))(x[rows])
+        residuals[part::count] -= predictions.unflatten(0, (-1, block))
+        advance(1 / count)
+    return runs.flatten(), residuals.flatten(0, 1)
+
+
+def _spread(kernel: Kernel, x: Tensor, residuals: Tensor, block: int) -> tuple[Callable[[Tensor], Tensor], Tensor]:
+    """The residuals' size as a function of x, and the residuals over its values when they are left out."""
+    sizes = residuals.abs()
+    logarithms = (sizes + _CUSHION * sizes.mean(0) + torch.finfo(sizes.dtype).tiny).log()
+    logarithms = logarithms - logarithms.mean(0)
+    choice = choose(kernel, x, logarithms)
+    regression = SmallRegression(choice.kernel, x, logarithms, choice.ridge * len(x))
+    least, most = logarithms.amin(0), logarithms.amax(0)  # a regression can overshoot away from its rows
+    held = (logarithms - regression.held_out(block)[0]).clamp(least, most)
+    power = _best_power(sizes.detach(), held.detach())
+    return lambda queries: (power * regression.means(queries).clamp(least, most)).exp(), residuals / (
+        power * held
+    ).exp()
 
 
 def _best_power(sizes: Tensor, log_spreads: Tensor) -> Tensor:
-    """For each column, the power of the spreads under which the sizes are likeliest: the cushion had flattened them."""
-    powers = torch.linspace(0.5, 2, 16, dtype=sizes.dtype, device=sizes.device)
+    """For each column, the least power of the spreads that the sizes do not reject. The cushion had flattened them."""
+    powers = torch.linspace(0.5, 2, 31, dtype=sizes.dtype, device=sizes.device)
     centred = log_spreads - log_spreads.mean(0)
-    return powers[torch.stack([(sizes / (power * centred).exp()).mean(0) for power in powers]).argmin(0)]
+    scales = torch.stack([(sizes / (power * centred).exp()).mean(0) for power in powers])
+    is_likely = scales <= scales.amin(0) * math.exp(_SLACK / len(sizes))  # under Laplace noise
+    return powers[is_likely.int().argmax(0)]
 
 
 @torch.no_grad()
@@ -194,13 +214,14 @@ def _nearness(kernel: Kernel, queries: Tensor, points: Tensor) -> Tensor:
     return nearness
 
 
-def _neighbour_count(kernel: Kernel, points: Tensor, residuals: Tensor, parts: Tensor) -> int:
-    """All rows, unless the quantiles of fewer predict other parts' residuals clearly better, by the pinball loss."""
+def _neighbour_count(kernel: Kernel, points: Tensor, residuals: Tensor, block: int) -> int:
+    """All rows, unless the quantiles of fewer predict left-out residuals clearly better, by the pinball loss."""
     total = len(points)
     counts = [total >> halvings for halvings in range(2, 12) if total >> halvings >= _FEWEST_NEIGHBOURS]
     if not counts:
         return total
     probes = spread_rows(min(total, _PROBES, max(_CHUNK_ENTRIES // residuals.numel(), 50)), total, points.device)
+    parts = torch.arange(total, device=points.device) // block
     nearness = _nearness(kernel, points[probes], points).masked_fill_(parts[probes, None] == parts, -torch.inf)
     nearest, levels = nearness.topk(counts[0]).indices, residuals.new_tensor([0.05, 0.2, 0.35, 0.5, 0.65, 0.8, 0.95])
 

@@ -15,6 +15,7 @@ from torchkme.solvers._base import ConvergenceError, Matrix
 from torchkme.solvers._cholesky import row_products
 from torchkme.solvers._conjugate_gradient import iterate
 from torchkme.solvers._pivoting import pivoted_factor
+from torchkme.solvers._quadratic import dense_factor
 
 _EXACT_ROWS = DENSE_ROWS // 2  # the backward pass holds four such matrices
 _RANK, _FACTOR_ENTRIES = 1024, 2**24
@@ -31,9 +32,7 @@ def log_determinant(matrix: Matrix, shift: Tensor) -> Tensor:
     shift = shift.to(matrix.device, matrix.dtype)
     if matrix.shape[0] > _EXACT_ROWS:
         return _estimated(matrix, shift)
-    dense = matrix.to_dense()
-    lower, failure = torch.linalg.cholesky_ex(dense.diagonal_scatter(dense.diagonal() + shift))
-    if failure:
+    if (lower := dense_factor(matrix.to_dense(), shift)) is None:
         raise _singular(shift)
     value: Tensor = 2 * lower.diagonal().log().sum()
     return value

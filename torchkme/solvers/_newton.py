@@ -13,7 +13,9 @@ from torch import Tensor
 
 from torchkme._inputs import widest_dtype
 from torchkme._progress import Advance
+from torchkme.solvers._automatic import Automatic
 from torchkme.solvers._base import ConvergenceError, Report, Solver
+from torchkme.solvers._conjugate_gradient import ConjugateGradient
 from torchkme.solvers._ridge_system import RidgeSystem, WeighableMatrix
 from torchkme.solvers._softmax import softmax_step
 
@@ -21,6 +23,7 @@ Loss: TypeAlias = Callable[[Tensor, Tensor], Tensor]
 
 _MAX_STEPS = 200
 _SHORTEST_STEP = 1e-18
+_DENSE_UNKNOWNS, _ROUGH_TOLERANCE, _ROUGH_RANK = 600, 0.05, 384
 
 
 class _Point(NamedTuple):
@@ -77,8 +80,8 @@ class Newton:
             # Where the loss is linear there is no curvature to bound the step, so a damping term stands in for it.
             spread = self.losses(point.predictions).std(correction=0).clamp_min(1)
             floor = torch.maximum(damping * excess.square().mean() / spread, 1e-6 * curvatures.max())
-            step = self._step(excess, (curvatures + floor).to(dtype))
-            length = self._length(point, step)
+            step = self._step(excess, (curvatures + floor).to(dtype), self._step_solver())
+            length = self._length(point, step, slopes)
             point, damping, previous = point.moved(step, length), damping * (0.25 if length == 1 else 1 / length), error
         self.solver.report = Report(error, steps)
         if not error <= limit:
@@ -94,24 +97,31 @@ class Newton:
         for _ in range(2):
             slopes, curvatures = self.derivatives(point.predictions)
             floor = 1e-9 * (curvatures.max() + self.shift / len(self.y)).detach()
-            point = point.moved(self._step(slopes + self.shift * point.coefficients, curvatures.maximum(floor)), 1)
+            point = point.moved(
+                self._step(slopes + self.shift * point.coefficients, curvatures.maximum(floor), self.solver), 1
+            )
         return point.coefficients, point.intercept
 
     def _zeros(self) -> Tensor:
         return self.y.new_zeros(len(self.y))
 
-    def _step(self, excess: Tensor, importance: Tensor) -> _Point:
-        system = RidgeSystem(self.gram, self.shift, self.center, self.solver, importance)
+    def _step_solver(self) -> Solver:
+        return self.solver
+
+    def _step(self, excess: Tensor, importance: Tensor, solver: Solver) -> _Point:
+        system = RidgeSystem(self.gram, self.shift, self.center, solver, importance)
         changes, level = system.fit((-excess / importance).to(importance.dtype)[:, None])
         change = changes[:, 0].to(excess.dtype)
         if self.center:  # no later step would mend a sum of coefficients that rounding had left
             change = change - importance * (change.sum() / importance.sum(dtype=change.dtype))
         return _Point(change, self.gram @ change, level[0].to(excess.dtype))
 
-    def _length(self, point: _Point, step: _Point) -> float:
-        """The longest of 1, 1/2, 1/4, ... that does not raise the objective beyond rounding."""
+    def _length(self, point: _Point, step: _Point, slopes: Tensor) -> float:
+        """The longest of 1, 1/2, 1/4, ... that lowers the objective, up to rounding. A tie could cycle for ever."""
         start, length = self._objective(point), 1.0
-        while length > _SHORTEST_STEP and not self._objective(point.moved(step, length)) <= start + 1e-12 * start.abs():
+        descent = (slopes * step.predictions).sum() + self.shift * (point.coefficients * step.values).sum()
+        ceiling, descent = start + 1e-12 * start.abs(), 1e-4 * descent.clamp_max(0)
+        while length > _SHORTEST_STEP and not self._objective(point.moved(step, length)) <= ceiling + length * descent:
             length /= 2
         return length
 
@@ -154,8 +164,14 @@ class SoftmaxNewton(Newton):
     def _zeros(self) -> Tensor:
         return torch.zeros_like(self.y)
 
-    def _step(self, excess: Tensor, importance: Tensor) -> _Point:
-        change, level = softmax_step(self.gram, self.shift, self.center, self.solver, importance, excess)
+    def _step_solver(self) -> Solver:
+        """This system is C times the size, so rough steps are quicker. The optimum is checked all the same."""
+        if isinstance(self.solver, Automatic) and self.y.numel() > _DENSE_UNKNOWNS:
+            return ConjugateGradient(_ROUGH_TOLERANCE, rank=_ROUGH_RANK, max_iterations=5000)
+        return self.solver
+
+    def _step(self, excess: Tensor, importance: Tensor, solver: Solver) -> _Point:
+        change, level = softmax_step(self.gram, self.shift, self.center, solver, importance, excess)
         change = change - change.mean(1, keepdim=True)  # no later step would mend these sums, or the next
         if self.center:
             change = change - change.mean(0)

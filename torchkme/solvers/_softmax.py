@@ -40,7 +40,10 @@ class _Coupled:
 
     def __init__(self, gram: Matrix, chances: Tensor, rows: Tensor | None = None, columns: Tensor | None = None):
         self.gram, self.chances, self.rows, self.columns = gram, chances, rows, columns
-        self.shape = torch.Size([chances.numel() if part is None else len(part) for part in (rows, columns)])
+        self.shape = (
+            chances.numel() if rows is None else len(rows),
+            chances.numel() if columns is None else len(columns),
+        )
         self.dtype, self.device = gram.dtype, gram.device
 
     def mixed(self, vectors: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from torchkme.features.selection._choice import Choice, choose
 from torchkme.features.selection._held_out_time import choose_on_held_out_time
 from torchkme.features.selection._leave_one_out import best_residuals, choose_on_grid, target_features
 from torchkme.features.selection._losses import choose_for_loss
-from torchkme.features.selection._observations import Observations, folds, label_numbers, observations
+from torchkme.features.selection._observations import Observations, label_numbers, observations
 from torchkme.features.selection._vamp import vamp2
 
 __all__ = [
@@ -16,7 +16,6 @@ __all__ = [
     "choose_for_loss",
     "choose_on_grid",
     "choose_on_held_out_time",
-    "folds",
     "is_default",
     "label_numbers",
     "observations",

@@ -13,7 +13,7 @@ from torchkme._progress import progress_bar
 from torchkme._state import reusable
 from torchkme.features._cholesky import pivoted_cholesky
 from torchkme.features.selection._bandwidths import Stretchable, by_columns, by_medians, is_default_on_numbers
-from torchkme.features.selection._evidence import Memory, Sites
+from torchkme.features.selection._evidence import Memory, Sites, left_out_errors
 from torchkme.features.selection._observations import Observations, moves_slowly, observations
 from torchkme.features.selection._search import MOST_SITES, Model, search, subsample
 from torchkme.gram import spread_rows
@@ -55,6 +55,7 @@ def choose(
     ridge: float | None = None,
     gain: float | None = None,
     noise: float | None = None,
+    for_intervals: bool = False,
 ) -> Choice:
     """The bandwidths and the ridge under which the data are likeliest, taken as a Gaussian process with noise.
 
@@ -71,6 +72,8 @@ def choose(
         ridge: Holds the ridge at this value. Give at most one of this and the next two.
         gain: Holds the gains.
         noise: Holds the noises.
+        for_intervals: Raises the gains and the noises together, where 95% intervals would clearly miss too many of
+            the rows when those are left out. That leaves the means as they are.
 
     Raises:
         ValueError: If x or y holds NaN or inf.
@@ -87,12 +90,16 @@ def choose(
         families = _families(frozen(kernel), named(sites.x, columns_of(x)))
         size = float(families[0].stretched(1.0)(sites.x).diagonal().mean()) or 1.0
         count, unit = float(found.counts.sum()), float(units.detach().mean())
-        given = [value and value * factor for value, factor in ((ridge, count), (gain, 1 / unit), (noise, 1 / unit))]
-        models = [Model(family, center, size, least_shift(len(found.rows)), *given) for family in families]
+        held = ridge and ridge * count, gain and gain / unit, noise and noise / unit
+        models = [Model(family, center, size, least_shift(len(found.rows)), *held) for family in families]
         model, point = search(models, sites, is_default_on_numbers(kernel, x), slow, bar.update)
         with torch.no_grad():
             stretch, shift, memory = model.parts(point)
-            gains = (model.loss_and_gains(sites, point)[1].log() * 64).round().div(64).exp()
+            gains = model.loss_and_gains(sites, point)[1]
+            if for_intervals and gain is None and noise is None:
+                errors, variances = left_out_errors(*model.covariance(sites, point), sites.y, center)
+                gains = gains * _inflation((errors / (variances * gains).sqrt()).nan_to_num(0, 0, 0))
+            gains = (gains.log() * 64).round().div(64).exp()
             lasting = _lasting(model.family.stretched(stretch), x.detach(), memory)
     index = next(index for index, family in enumerate(families) if family is model.family)
     chosen = _families(kernel, inputs)[index].stretched(stretch)  # anew, in the caller's graph
@@ -106,6 +113,13 @@ def choose(
 def least_shift(rows: int) -> float:
     """In units of k(x, x). Many rows are solved by iterating, which a tiny shift would keep from converging."""
     return min(max(1e-7, 1e-7 * (rows / 1500) ** 4), 1e-6 * rows)
+
+
+def _inflation(scores: Tensor) -> Tensor:
+    """The factor on each column's variance that puts 95% of its scores within 1.96; 1 if chance explains the gap."""
+    ratios, error = scores.abs().quantile(0.95, 0) / 1.96, len(scores) ** -0.5
+    # One standard error more, as the bandwidths were fitted to these very rows.
+    return (ratios * (1 + error)).square().where(ratios.log() > 1.4 * error, 1)
 
 
 def _families(kernel: Kernel, x: Tensor) -> list[Stretchable]:

@@ -47,7 +47,7 @@ def covariance(gram: Tensor, sites: Sites, shift: Tensor, memory: Memory | None)
 
 def fit_and_volume(dense: Tensor, diagonal: Tensor, y: Tensor, center: bool) -> tuple[Tensor, Tensor]:
     """``y'P y`` for each column, and the two logarithms; infinite if the matrix is singular. Differentiable once."""
-    return _FitAndVolume.apply(dense, diagonal, y, center)  # type: ignore[no-any-return]
+    return _FitAndVolume.apply(dense, diagonal, y, center)
 
 
 def is_white(dense: Tensor, diagonal: Tensor, y: Tensor) -> bool:
@@ -60,6 +60,17 @@ def is_white(dense: Tensor, diagonal: Tensor, y: Tensor) -> bool:
     energy = sizes.square().mean()
     is_spread = sizes.median() > 0.3 * energy.sqrt()
     return bool(is_spread and (errors[1:] * errors[:-1]).sum(1).mean() < 0.3 * energy)
+
+
+def left_out_errors(dense: Tensor, diagonal: Tensor, y: Tensor, center: bool) -> tuple[Tensor, Tensor]:
+    """The (m, c) errors of predicting each row from all others, and their (m, 1) variances at a gain of 1."""
+    lower = shifted_cholesky(dense.clone(), diagonal)
+    if lower is None:
+        return torch.full_like(y, torch.inf), torch.ones_like(y[:, :1])
+    inverse = torch.cholesky_inverse(lower)
+    inverse.addr_(inverse.sum(0), inverse.sum(0), alpha=-center / float(inverse.sum()))
+    variances = 1 / inverse.diagonal()[:, None]
+    return inverse @ y * variances, variances
 
 
 class _FitAndVolume(torch.autograd.Function):

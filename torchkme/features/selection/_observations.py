@@ -23,7 +23,6 @@ class Observations(NamedTuple):
         counts: (m,), how many independent observations each is: 1, unless rows tie by chance, as labels do.
         weights: (m,), the total weight of its copies, scaled to the same sum as ``counts``.
         copies: The weight of one observation: 2 if each row is given twice.
-        of_row: (n,), which of them each row is; -1 for a row of weight 0.
     """
 
     rows: Tensor
@@ -31,7 +30,6 @@ class Observations(NamedTuple):
     counts: Tensor
     weights: Tensor
     copies: float
-    of_row: Tensor
 
 
 def observations(x: Tensor, y: Tensor, weights: Tensor | None = None) -> Observations:
@@ -45,8 +43,7 @@ def observations(x: Tensor, y: Tensor, weights: Tensor | None = None) -> Observa
     if 2 * len(of_y.unique()) <= len(first):  # so few outputs recur by chance, wherever one x has several
         counts = totals.clamp_min(1).where(sites.bincount()[sites] > 1, 1)
     copies = float(totals.sum() / counts.sum())
-    of_row = present.new_full((len(x),), -1).index_copy_(0, present, members)
-    return Observations(present[first], sites, counts, totals / copies, copies, of_row)
+    return Observations(present[first], sites, counts, totals / copies, copies)
 
 
 def label_numbers(y: Tensor) -> tuple[Tensor, Tensor]:
@@ -65,12 +62,6 @@ def moves_slowly(x: Tensor) -> bool:
     moves = varies & ((steps > 0).sum(0) > 0.75 * len(steps))
     is_slow = moves & (steps.median(0).values < 0.7 * distances.median(0).values)
     return bool(is_slow.any() and 2 * moves.sum() >= varies.sum())
-
-
-def folds(n: int, count: int, block: int, device: torch.device) -> Tensor:
-    """For each of n rows, one of ``count`` parts to hold out in turn. Each ``block`` neighbours go together."""
-    runs = torch.arange(n, device=device) // max(1, min(block, n // count))
-    return _mixed(runs).unique(return_inverse=True)[1] % count  # a period in the rows must not line up with them
 
 
 def _hashes(sample: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from torch import Tensor
 from torchkme._progress import Advance
 from torchkme.features.selection._bandwidths import Stretchable
 from torchkme.features.selection._descent import Minimum, minimise
-from torchkme.features.selection._evidence import Memory, Sites, covariance, fit_and_volume, is_white
+from torchkme.features.selection._evidence import Memory, Sites, covariance, fit_and_volume, is_white, left_out_errors
 from torchkme.gram import spread_rows
 
 MOST_SITES = 1500
@@ -23,6 +23,7 @@ _PRIOR_DEVIATION = 3.0  # of each logarithm: it only settles what the data leave
 _MOST_COLUMNS = 128  # that can each have a bandwidth
 _ROWS_PER_COLUMN = 25  # with so many, separate bandwidths cannot overfit much
 _MEMORY_GAIN = 6.0  # the log likelihood that lasting noise must add
+_MOST_RAISES = 4
 _RUN = 4  # the consecutive rows in which a subsample of a series sees it
 _GRID = 32  # steps for each factor e. On a grid a choice is locally constant, so gradients around it are derivatives.
 
@@ -121,7 +122,10 @@ def search(models: list[Model], sites: Sites, per_column: bool, slow: bool, adva
         rival = separate.descend(sites, start, 2 * _STAGES[-1][1])
         if rival.value < best.value - columns:  # Akaike's criterion
             model, best = separate, rival
-    return model, (best.point * _GRID).round() / _GRID
+    point = best.point
+    if columns > _MOST_COLUMNS and model.shift is None and model.noise is None and not model.has_memory:
+        point = _with_more_noise(model, sites, point)
+    return model, (point * _GRID).round() / _GRID
 
 
 def subsample(n: int, count: int, in_runs: bool, device: torch.device) -> Tensor:
@@ -139,6 +143,25 @@ def _first_stage(models: list[Model], sites: Sites, per_column: bool) -> tuple[M
     return min(found, key=lambda pair: pair[1].value)
 
 
+@torch.no_grad()
+def _with_more_noise(model: Model, sites: Sites, point: Tensor) -> Tensor:
+    """Raises the shift, then widens the kernel, for as long as the leave-one-out error falls.
+
+    In many columns a narrow kernel can stand in for noise, so the likelihood finds too little.
+    """
+
+    def error(point: Tensor) -> float:
+        return float(left_out_errors(*model.covariance(sites, point), sites.y, model.center)[0].square().mean())
+
+    least = error(point)
+    for step in point.new_tensor([[0.0, 1.0], [0.2, 0.0]][: 1 + bool(model.family.parts)]):
+        for _ in range(_MOST_RAISES):
+            if not (reached := error(point + step)) < least:
+                break
+            point, least = point + step, reached
+    return point
+
+
 def _separated(model: Model, start: Minimum, columns: int) -> tuple[Model, Minimum]:
     point = torch.cat([start.point[:1].expand(columns), start.point[1:]])
     return replace(model, stretches=columns), Minimum(point, start.value)
@@ -150,5 +173,6 @@ def _carried_over(model: Model, sites: Sites, best: Minimum, share: float) -> Mi
     if model.family.parts and (sites.x.shape[1] if model.stretches == 1 else (lengths < lengths.min() + 2).sum()) <= 2:
         is_stretch = torch.arange(len(point), device=point.device) < model.stretches
         point = model.best_of(sites, [point, point - 1.4 * is_stretch, point - 2.8 * is_stretch]).point
-    keeps = point is best.point and best.inverse_hessian is not None
-    return Minimum(point, best.value, best.inverse_hessian * share if keeps else None)  # type: ignore[operator]
+    if point is not best.point or best.inverse_hessian is None:
+        return Minimum(point, best.value)
+    return best._replace(inverse_hessian=best.inverse_hessian * share)

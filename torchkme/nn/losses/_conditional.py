@@ -5,9 +5,9 @@ from typing import Annotated, Literal
 import torch
 from torch import Tensor
 
-from torchkme._inputs import ArrayLike, as_comparable, as_paired, check_count, working_dtype
+from torchkme._inputs import ArrayLike, as_comparable, as_paired, as_sample, check_count, working_dtype
 from torchkme._numerics import with_bad_rows
-from torchkme.features.selection import target_features
+from torchkme.features.selection import choose, is_default, target_features
 from torchkme.gram import Group, LazyGram, Total, fused, reducer_for
 from torchkme.kernels import Kernel
 from torchkme.kernels._arguments import resolved, solvable
@@ -49,7 +49,7 @@ class ConditionalIndependenceLoss(FittedModule[Residuals]):
     Args:
         kernel_x: By default a Gaussian with the median bandwidth of each batch.
         kernel_y: Positive definite, and frozen by the fit. Use ``Delta()`` for labels.
-        kernel_z: The same for z. A median is tuned along with ``ridge="loo"``.
+        kernel_z: The same for z. It is chosen as that of :class:`KernelRidge` is.
         ridge: Of the regression; see :class:`KernelRidge`.
         rank: The most features of y to keep. Labels need one for each class.
         solver: Of the regression. ``Nystrom`` makes a step's cost independent of the number of fitted rows.
@@ -102,7 +102,13 @@ class ConditionalIndependenceLoss(FittedModule[Residuals]):
         features, pivots, _ = target_features(kernel_y(y), self.rank)
         identity = torch.eye(len(pivots), dtype=features.dtype, device=y.device)
         whitening = torch.linalg.solve_triangular(features[pivots].T, identity, upper=True)
-        regression = KernelRidge(self.kernel_z, ridge=self.ridge, solver=self.solver)
+        kernel_z, ridge, z = self.kernel_z, self.ridge, as_sample(z, "z")
+        if ridge == "auto" or (ridge != "loo" and ridge > 0 and is_default(kernel_z)):
+            # On y itself, as the features of repeated rows can differ by rounding.
+            kernel_z, ridge = choose(
+                kernel_z, z, y, kernel_y=kernel_y, ridge=None if ridge == "auto" else float(ridge)
+            )[:2]
+        regression = KernelRidge(kernel_z, ridge=ridge, solver=self.solver)
         function = regression.fit(z, features.to(dtype))._state()
         return Residuals(
             kernel_y=kernel_y,

@@ -1,7 +1,7 @@
 """The conditional mean embedding, and the sum and chain rules."""
 
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Annotated, Any
 
 import torch
@@ -11,6 +11,7 @@ from torchkme._inputs import (
     ArrayLike,
     Randomness,
     as_generator,
+    as_points,
     as_sample,
     as_tensor,
     check_count,
@@ -18,7 +19,7 @@ from torchkme._inputs import (
     to_widest,
     working_dtype,
 )
-from torchkme._text import check_not_text
+from torchkme._text import check_not_text, is_text
 from torchkme.embedding import Embedding, joint
 from torchkme.embedding._values import Observable, values_at
 from torchkme.features import (
@@ -31,7 +32,8 @@ from torchkme.features import (
     conditional_distribution,
     cross_gram,
 )
-from torchkme.kernels import Delta, Kernel
+from torchkme.features.selection import is_default, spreads
+from torchkme.kernels import Delta, Gaussian, Kernel
 from torchkme.kernels._arguments import default_kernel, kernel_or_default, resolved, solvable
 from torchkme.nn._fitted import State, as_scalar
 from torchkme.nn.operators._regression import ExactRegression, for_gradients
@@ -284,9 +286,15 @@ class ConditionalMeanEmbedding(RidgeLayer[_State]):
     def _solve(self, x: Tensor, y: Tensor, stored: bool = False) -> _State:
         y = as_sample(y, "y")
         kernel_y = resolved(self.kernel_y, y)
-        kernel_x, ridge = self._choose(self.kernel_x, x, y, stored, kernel_y)
+        kernel_x, ridge = self._choose(self.kernel_x, x, y, stored, self._judge(kernel_y, y))
         center, landmarks = torch.tensor(self.center), self._landmarks(x)
         return _State(kernel_x=kernel_x, kernel_y=kernel_y, x=x, y=y, ridge=ridge, center=center, landmarks=landmarks)
+
+    def _judge(self, kernel_y: Kernel, y: Tensor) -> Kernel:
+        """The kernel whose features the search predicts. A median would slight a skewed y, or a small column."""
+        if is_default(self.kernel_y) and not is_text(y) and isinstance(self.ridge, str) and self.ridge == "auto":
+            return Gaussian((1.5 * spreads(as_points([y.detach()])[0])).nan_to_num(1, 1))
+        return kernel_y
 
     def _regression_of(self, state: _State) -> Regression:
         def build() -> Regression:
@@ -304,13 +312,12 @@ class ConditionalMeanEmbedding(RidgeLayer[_State]):
         return torch.cat([summarise(atoms(part)) for part in queries.split(chunk)])
 
     def _distribution(self, state: _State) -> Distribution:
-        def regress(landmarks: Tensor | None, kernel: Kernel, x: Tensor, targets: Tensor, ridge: float) -> Function:
-            return self._regression(kernel, x, as_scalar(ridge), True, landmarks).fit(targets)
+        def regress(kernel: Kernel, x: Tensor, targets: Tensor, ridge: float) -> Function:
+            return self._regression(kernel, x, as_scalar(ridge), True, state.landmarks).fit(targets)
 
         kernel = default_kernel() if getattr(state.kernel_x, "is_default", False) else state.kernel_x
-        regressions = partial(regress, state.landmarks), partial(regress, None)
         are_labels = isinstance(state.kernel_y, Delta)
-        return conditional_distribution(kernel, state.kernel_x, state.x, state.y, are_labels, *regressions)
+        return conditional_distribution(kernel, state.kernel_x, state.x, state.y, are_labels, regress)
 
     def _conditional(self, state: _State, x_new: ArrayLike | Embedding) -> Conditional:
         return Conditional(

@@ -238,7 +238,16 @@ class GaussianProcess(FittedModule[_State]):
             kernel = resolved(self.kernel, x)
         else:
             gain, held = 1.0 if self._has_gain() else None, None if noise is None else float(noise)
-            choice = choose(self.kernel, x, targets, center=self.center, weights=importance, gain=gain, noise=held)
+            choice = choose(
+                self.kernel,
+                x,
+                targets,
+                center=self.center,
+                weights=importance,
+                gain=gain,
+                noise=held,
+                for_intervals=True,
+            )
             kernel = choice.kernel if gain else _multiple(choice.kernel, choice.gains[0])
             if noise is None:
                 noise = choice.noises[0]
