@@ -10,7 +10,7 @@ from torchkme.solvers._cholesky import shifted_cholesky
 
 # Directions of the landmarks' Gram matrix below this share of its largest eigenvalue are rounding.
 _EIGENVALUE_FLOOR = {torch.float64: 1e-10, torch.float32: 1e-5}
-_FLOAT32_EIGENVALUE = 1e-3  # of the largest k(z, z); coordinates then magnify rounding at most 32 times
+_FLOAT32_EIGENVALUE = 0.03  # of the largest k(z, z); at 0.01, rounding moved some forecasts by more than 1e-4
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ _FAR_PAIRS = 1024  # are all read: a few far states can make a spurious mode, an
 _POOL_ROWS, _SEARCH_CENTRES, _MOST_CENTRES = 4096, 128, 512
 _PAIRS_PER_CENTRE = 32  # with so many, directions that the search did not see cannot overfit much
 _RIDGES = [10.0**-power for power in range(1, 10)]  # times the mean of k(x, x)
+_UNBOUNDED_RIDGES = [10.0**-power for power in range(1, 13)]  # one large column can make most of that mean
 _UNSEARCHED_RIDGE = 1e-4
 _SLACK = 0.02  # of the score: the largest ridge within it is taken, as the safest away from the data
 _HALVINGS, _DOUBLINGS = 8, 2  # of the bandwidth; a wider kernel would leave little but the modes that are scored
@@ -131,7 +132,8 @@ class _Search:
         """With the best ridge for that kernel."""
         kernel = self.families[family].stretched(stretch)
         size = float(kernel(self.pool).diagonal().mean())
-        ridges = [size * ridge for ridge in _RIDGES] if self.ridge is None else [self.ridge]
+        grid = _RIDGES if kernel.is_bounded else _UNBOUNDED_RIDGES
+        ridges = [size * ridge for ridge in grid] if self.ridge is None else [self.ridge]
         factor, pivots, _ = _spanning(kernel, self.pool, min(ridges), _SEARCH_CENTRES)
         basis, centres = LandmarkBasis(factor[pivots]), self.pool[pivots]
         features = [basis.features(kernel(states, centres).widened()) for states in (self.x, self.y)]
@@ -139,7 +141,7 @@ class _Search:
         half = (self.sizes[0] + self.sizes[1]) / 2
         halves = LaggedMoments.mean([(odd, half)]), LaggedMoments.mean([(even, half)])
         whole = LaggedMoments.mean([(odd, self.read_for_all), (even, self.read_for_all), (far, self.count)])
-        positive = factor.new_tensor(ridges).clamp_min(_RIDGES[-1] * size / 1000)
+        positive = factor.new_tensor(ridges).clamp_min(_UNBOUNDED_RIDGES[-1] * size)
         scores = held_out_scores(halves, whole, positive, self.count / half, self.modes, kernel.is_bounded)
         step = int((scores >= scores.max() - _SLACK).nonzero()[0])
         return _Trial(float(scores.max()), family, stretch, ridges[step])
@@ -157,7 +159,9 @@ def _farthest(states: Tensor, count: int) -> Tensor:
 
 def _standardised(states: Tensor) -> Tensor:
     """Text has no forecast, so it gives no columns."""
-    points = to_widest(states[:, :0] if is_text(states) else as_points([states])[0])
+    if is_text(states):
+        return to_widest(states[:, :0])
+    points = to_widest(as_points([states])[0])
     return (points - points.mean(0)) / spreads(points)
 
 

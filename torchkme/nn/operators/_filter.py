@@ -11,7 +11,7 @@ from torchkme._inputs import ArrayLike, as_comparable, as_paired, check_finite, 
 from torchkme.embedding import Embedding
 from torchkme.features import as_query, cross_gram, with_moments
 from torchkme.features.selection import choose, is_default
-from torchkme.kernels import Kernel
+from torchkme.kernels import Kernel, RadialKernel
 from torchkme.kernels._arguments import solvable
 from torchkme.nn._fitted import as_scalar
 from torchkme.nn.operators._koopman_pairs import Trajectories, as_trajectories
@@ -100,10 +100,8 @@ class KernelBayesFilter(BayesLayer[_State]):
         observed, missing = _with_gaps(state, observed)
         n, dtype = len(state.states), working_dtype(state.states, observed)
         check_fits("The weights", (len(observed), n), dtype, "Filter in pieces, and join them with predict().")
-        gram, standard = (
-            cross_gram(state.kernel_observation, observed, state.observations, "observed"),
-            state.standardised(state.states),
-        )
+        gram = cross_gram(state.kernel_observation, observed, state.observations, "observed")
+        standard = state.standardised(state.states)
         likelihoods = (gram if standard is None else gram.widened()).to_dense()
         ratios = self._regressions(state, "prior", state.kernel_state, state.states, state.prior_ridge).unweighted
         updates = self._regressions(state, "update", state.kernel_observation, state.observations, state.ridge)
@@ -163,6 +161,7 @@ class KernelBayesFilter(BayesLayer[_State]):
             previous = named(previous, columns_of(states))
             choice = choose(self.kernel_state, previous, states, center=False, kernel_y=kernel, ridge=held)
             if is_default(self.kernel_state):
+                assert isinstance(choice.kernel, RadialKernel) and isinstance(kernel, RadialKernel)
                 # A column that the next state does not depend on must still carry the prediction into the update.
                 choice.kernel.base_bandwidth = torch.minimum(choice.kernel.bandwidth, _WIDEST * kernel.bandwidth)
             kernel, dynamics_ridge = choice.kernel, as_scalar(choice.ridge) if held is None else None
