@@ -102,6 +102,9 @@ CALLS = {
     "likelihood": lambda x, y: nn.GaussianProcess(noise=0.1).log_marginal_likelihood((x, TARGET)),
     "quantile": lambda x, y: nn.ConditionalMeanEmbedding(UNIT, ridge=0.1).fit(x, TARGET).quantile(y, 0.9),
     "KernelBayesRule": lambda x, y: nn.KernelBayesRule().fit(x, x)(y, prior=y).expect(),
+    "KernelBayesRule.sample": lambda x, y: (
+        nn.KernelBayesRule(UNIT, UNIT, ridge=0.1).fit(x, x).sample(y, 3, generator=0)
+    ),
     "KernelBayesFilter": lambda x, y: nn.KernelBayesFilter().fit(x, x)(y).expect(),
     "Koopman": lambda x, y: nn.Koopman(ridge=1e-2).fit(x)(y),
     "Koopman.score": lambda x, y: nn.Koopman().fit(x).score(y, count=2),
