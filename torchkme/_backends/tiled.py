@@ -17,7 +17,7 @@ from torchkme._backends.tiled_arguments import argument_tile
 from torchkme._backends.tiled_formulas import FormulaTile
 from torchkme._backends.tiled_profiles import envelope, evaluate, remainder, slowest_decay
 from torchkme._inputs import widest_dtype, working_dtype
-from torchkme._numerics import nearest_power_of_two
+from torchkme._numerics import nearest_power_of_two, precise_matmul
 
 # Tiles that stay in cache on the CPU, and that outweigh their launches elsewhere.
 _CPU_TILE_EDGE = 512
@@ -138,7 +138,7 @@ class TiledBackend:
         totals = points.new_zeros((2, len(frequencies)), dtype=widest_dtype(points.device))
         rows = max(1, _tile_edge(points) ** 2 // len(frequencies))
         for start in range(0, len(points), rows):
-            phases = (points[start : start + rows] - origin) @ frequencies.T
+            phases = precise_matmul(points[start : start + rows] - origin, frequencies.T)
             for total, waves in zip(totals, (phases.cos(), phases.sin_()), strict=True):
                 total += (waves if weights is None else waves.mul_(weights[start : start + rows, None])).sum(0)
         return totals
