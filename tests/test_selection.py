@@ -63,6 +63,29 @@ def test_price_equation_in_both_forms(population):
     assert_close(kme.price(population, f).total, population.select(f).expect() - population.expect())
 
 
+@pytest.mark.parametrize("strength", [1e-5, 1.0, 30.0])
+def test_float32_keeps_its_digits_under_weak_selection_and_offsets(strength):
+    x, p = torch.randn(70_000, 2) + 1000, torch.rand(70_000)
+    scores = strength * (x[:, 0] - 1000) + 3 * strength
+
+    def results(mu, scores):
+        changes = [kme.price(mu, log_fitness=scores).total, kme.price(mu, scores.exp().clamp(max=1e30)).total]
+        operators = kme.price_operator(mu, log_fitness=scores).selection, kme.replicator_velocity(mu, scores + 50)
+        return *changes, *[operator.weights for operator in operators]
+
+    wide, before = x.double(), p.double() / p.double().sum()
+    fitness, rates = scores.exp().clamp(max=1e30).double(), (scores + 50).double()
+    change = (before.log() + scores).softmax(0) - before
+    expected = (
+        change @ wide,
+        (before * fitness / (before @ fitness) - before) @ wide,
+        change,
+        before * (rates - before @ rates),
+    )
+    for actual, reference in zip(results(Embedding(UNIT, x, p), scores), expected, strict=True):
+        assert actual.dtype == torch.float32 and (actual - reference).norm() <= 1e-5 * reference.norm()
+
+
 def test_replicator_flow_solves_its_equation(population):
     x, rate, step = population.atoms, population.atoms[:, 0], 1e-5
     path = kme.replicator_flow(population, rate, [0.7 - step, 0.7, 0.7 + step])

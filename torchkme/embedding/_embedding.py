@@ -228,7 +228,7 @@ class Embedding(Element):
             fitness: A function of the atoms, or its values, none negative.
             log_fitness: Its logarithm instead, which may be of any size.
         """
-        return self.with_weights(selection_step(self.atoms, self.weights, fitness, log_fitness).after)
+        return self.with_weights(selection_step(self.atoms, self.weights, fitness, log_fitness).after())
 
     def herd(self, count: int, candidates: ArrayLike | None = None) -> "Herd":
         """``count`` equally weighted points, each chosen to bring their embedding closest to this one.

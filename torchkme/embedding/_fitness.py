@@ -15,19 +15,31 @@ class Step(NamedTuple):
     """In the dtype of the given weights, with the atoms last."""
 
     before: Tensor
-    after: Tensor
+    after: Callable[[], Tensor]
+    change: Callable[[], Tensor]  # after - before, which keeps its digits under weak selection
     log_ratio: Callable[[], Tensor]  # log(fitness / mean fitness); -inf where the fitness is 0
 
 
 def probabilities(weights: Tensor) -> Tensor:
     """The weights of a distribution, scaled to mass 1."""
     mass = weights.sum(-1, keepdim=True)
-    if not (weights.min().item() >= 0 and mass.min().item() > 0 and mass.max().item() < math.inf):
+    if not (weights.min().item() >= 0 and all(0 < own < math.inf for own in mass.flatten().tolist())):
         raise ValueError(
             "weights must be finite, not negative and not all 0 here, got values from "
             f"{weights.min():.3g} to {weights.max():.3g}. Turn a signed embedding into a sample with herd() first."
         )
     return weights / mass
+
+
+def deviations(before: Tensor, values: Tensor) -> Tensor:
+    """``before * (values - their mean)``. A second mean takes out the rounding of the first."""
+    near = values - _mean(before.to(values.dtype), values).detach()
+    near = near.to(before.dtype)
+    return before * (near - _mean(before, near))
+
+
+def _mean(before: Tensor, values: Tensor) -> Tensor:
+    return (before * values).sum(-1, keepdim=True)
 
 
 def selection_step(atoms: Tensor, weights: Tensor, fitness: Observable | None, log_fitness: Observable | None) -> Step:
@@ -39,9 +51,17 @@ def selection_step(atoms: Tensor, weights: Tensor, fitness: Observable | None, l
                 f"fitness must be finite and not negative, got values from {values.min():.3g} to {values.max():.3g}. "
                 "Pass scores of either sign, or ones whose exponential overflows, as log_fitness=."
             )
-        ratio = values / _checked_mean((before * values).sum(-1, keepdim=True))
-        after, extinct = (before * ratio).to(before.dtype), ratio == 0
-        return Step(before, after, lambda: ratio.masked_fill(extinct, 1).log().masked_fill(extinct, -torch.inf))
+        ratio = values / _checked_mean(_mean(before, values))
+
+        def log_ratio() -> Tensor:
+            return ratio.masked_fill(ratio == 0, 1).log().masked_fill(ratio == 0, -torch.inf)
+
+        return Step(
+            before,
+            lambda: (before * ratio).to(before.dtype),
+            lambda: deviations(before.to(ratio.dtype), ratio).to(before.dtype),
+            log_ratio,
+        )
     if log_fitness is not None and fitness is None:
         return tilted(before, scalars_at(atoms, log_fitness, "log_fitness"), "log_fitness")
     raise TypeError("Give exactly one of fitness and log_fitness.")
@@ -54,10 +74,17 @@ def tilted(before: Tensor, log_fitness: Tensor, name: str) -> Step:
     if not top.max().item() < math.inf:
         raise ValueError(f"{name} must not be NaN or +inf, got a largest value of {log_fitness.max()}.")
     shifted = (log_fitness - top).to(before.dtype)
-    # Only atoms of weight 0, or next to it, can reach the cap.
-    shares = before * shifted.clamp_max(math.log(largest) - 1).exp_()
+    cap = math.log(largest) - 1  # which only atoms of weight 0, or next to it, can reach
+    shares = before * shifted.clamp_max(cap).exp_()
     mean = _checked_mean(shares.sum(-1, keepdim=True))
-    return Step(before, shares / mean, lambda: shifted - mean.log())
+
+    def change() -> Tensor:
+        # About the constant log mean fitness, a weak fitness is small, and so is its rounding.
+        excess = (log_fitness - (top + mean.detach().log())).to(before.dtype).clamp_max(cap).expm1_()
+        surplus = _mean(before, excess)
+        return before * ((excess - surplus) / (1 + surplus))
+
+    return Step(before, lambda: shares / mean, change, lambda: shifted - mean.log())
 
 
 def _checked_mean(mean: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ A population is an embedding whose weights are not negative; they are scaled to 
 objective is a function of the (n, d) atoms, or its values on them.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
@@ -12,9 +13,10 @@ from torch import Tensor
 
 from torchkme._inputs import ArrayLike, check_finite, to_widest, working_dtype
 from torchkme.embedding._embedding import Embedding, check_embedding
-from torchkme.embedding._fitness import Step, probabilities, selection_step, tilted
+from torchkme.embedding._fitness import Step, deviations, probabilities, selection_step, tilted
 from torchkme.embedding._values import Observable, as_tensor_like, scalars_at, values_at, weighted_sum
 
+_ATOMS_AT_ONCE = 2**15  # whose float64 copies stay in cache
 _Change = TypeVar("_Change", Tensor, Embedding)
 
 
@@ -58,14 +60,15 @@ def replicator_flow(population: Embedding, growth_rate: Observable, time: ArrayL
     """
     before = probabilities(check_embedding(population, "population").weights)
     rates = scalars_at(population.atoms, growth_rate, "growth_rate")
-    after = tilted(before, as_tensor_like(time, before)[..., None] * rates, "time * growth_rate").after
+    after = tilted(before, as_tensor_like(time, before)[..., None] * rates, "time * growth_rate").after()
     return _reweighted(population, after)
 
 
 def replicator_velocity(population: Embedding, growth_rate: Observable) -> Embedding:
     """``d mu / dt`` under that flow: the covariance operator applied to the rate. Its mass is 0."""
-    before, rates = _with_values(population, growth_rate, "growth_rate")
-    return _reweighted(population, before * (rates - (before * rates).sum(-1, keepdim=True)))
+    before = probabilities(check_embedding(population, "population").weights)
+    rates = scalars_at(population.atoms, growth_rate, "growth_rate")
+    return _reweighted(population, deviations(before, rates.to(working_dtype(before, rates))))
 
 
 def price(
@@ -88,17 +91,17 @@ def price(
         >>> price(Embedding(None, [0.0, 1.0]), fitness=[1.0, 3.0]).total
         tensor([0.2500])
     """
-    before, after, _ = _step(population, fitness, log_fitness)
+    step = selection_step(check_embedding(population, "population").atoms, population.weights, fitness, log_fitness)
     parents = values_at(population.atoms, trait, "trait")
     dtype = working_dtype(population.weights, parents)
-    selection = weighted_sum(after - before, parents).to(dtype)
+    selection = _sum_of_change(step, parents).to(dtype)
     if offspring is None:
         return Price(selection, torch.zeros_like(selection))
     children = values_at(population.atoms, offspring, "offspring")
     if children.numel() != parents.numel():
         raise ValueError(f"offspring must have the trait's shape {tuple(parents.shape)}, got {tuple(children.shape)}.")
-    gaps = children.reshape(parents.shape).to(after.dtype) - parents.to(after.dtype)
-    return Price(selection, weighted_sum(after, gaps).to(dtype))
+    gaps = to_widest(children.reshape(parents.shape)) - to_widest(parents)
+    return Price(selection, weighted_sum(step.after(), gaps).to(dtype))
 
 
 def price_operator(
@@ -113,22 +116,24 @@ def price_operator(
     A part's inner product with an RKHS function is that part of :func:`price` for the function as a trait.
     ``offspring`` gives each parent's offspring as a point; by default it is the parent.
     """
-    before, after, _ = _step(population, fitness, log_fitness)
-    selected = _reweighted(population, after)
+    step = selection_step(check_embedding(population, "population").atoms, population.weights, fitness, log_fitness)
+    selected = _reweighted(population, step.after())
     children = selected if offspring is None else selected.pushforward(offspring)
-    return Price(_reweighted(population, after - before), children - selected)
+    return Price(_reweighted(population, step.change()), children - selected)
 
 
 def selection_kl(
     population: Embedding, fitness: Observable | None = None, *, log_fitness: Observable | None = None
 ) -> SelectionKL:
     """How far :meth:`Embedding.select` moves the population, both ways. It takes that method's arguments."""
-    before, after, log_ratio_of = _step(population, fitness, log_fitness)
-    log_ratio = log_ratio_of()
-    extinct = log_ratio == -torch.inf
-    log_ratio = log_ratio.masked_fill(extinct, 0)
-    forward = (after * log_ratio).sum(-1)
-    reverse = (-before * log_ratio).sum(-1).masked_fill((extinct & (before > 0)).any(-1), torch.inf)
+    weights = to_widest(check_embedding(population, "population").weights)  # as each sum cancels to first order
+    step = selection_step(population.atoms, weights, fitness, log_fitness)
+    log_ratio, dies_out = step.log_ratio(), weights.new_zeros((), dtype=torch.bool)
+    if log_ratio.min() == -torch.inf:
+        extinct = log_ratio == -torch.inf
+        log_ratio, dies_out = log_ratio.masked_fill(extinct, 0), (extinct & (step.before > 0)).any(-1)
+    forward, reverse = [(own[..., None, :] @ log_ratio[..., None])[..., 0, 0] for own in (step.after(), step.before)]
+    reverse = reverse.neg().masked_fill(dies_out, torch.inf)
     return SelectionKL(*[value.clamp_min(0).to(population.weights.dtype) for value in (forward, reverse)])
 
 
@@ -146,32 +151,39 @@ def natural_gradient(population: Embedding, objective: Observable, statistics: O
         >>> natural_gradient(Embedding(None, [0.0, 1.0, 3.0]), lambda x: 2 * x + 5)
         tensor([2.])
     """
-    before, values = _with_values(population, objective, "objective")
+    before = probabilities(to_widest(check_embedding(population, "population").weights))
+    values = scalars_at(population.atoms, objective, "objective")
     columns = values_at(population.atoms, statistics, "statistics").reshape(len(values), -1)
-    check_finite(objective=values, statistics=columns)
-    table = torch.cat([columns.T, values[None]])  # a row for each statistic, so that all steps run along the atoms
-    heaviest = table.T[before.argmax(-1, keepdim=True)].mT
-    table = table - heaviest  # makes a constant row exactly 0
-    table = table - table @ before[..., None]
-    moments = (table[..., :-1, :] * before[..., None, :]) @ table.mT
+    heaviest = before.argmax(-1)
+    origin = torch.cat([to_widest(columns[heaviest]), to_widest(values[heaviest, None])], -1)[..., None]
+
+    def tables() -> Iterator[tuple[Tensor, Tensor]]:
+        """A row for each statistic and for the objective. About the heaviest atom, a constant row is exactly 0."""
+        for p, left, last in zip(
+            *[part.split(_ATOMS_AT_ONCE, -1) for part in (before, columns.T, values)], strict=True
+        ):
+            yield p[..., None, :], torch.cat([to_widest(left), to_widest(last[None])]) - origin
+
+    mean = sum(table @ p.mT for p, table in tables())
+    centred = ((p, table - mean) for p, table in tables())
+    moments = torch.stack([(table[..., :-1, :] * p) @ table.mT for p, table in centred]).sum(0)
+    if not moments.isfinite().all():
+        check_finite(objective=values, statistics=columns)
     variances = moments.detach().diagonal(0, -2, -1)
     units = variances.masked_fill(variances == 0, 1).rsqrt()[..., None]  # so that redundancy is judged without units
     inverse = torch.linalg.pinv(
-        units * moments[..., :-1] * units.mT, rtol=1e3 * torch.finfo(table.dtype).eps, hermitian=True
+        units * moments[..., :-1] * units.mT, rtol=1e3 * torch.finfo(moments.dtype).eps, hermitian=True
     )
     gradient: Tensor = (units * (inverse @ (units * moments[..., -1:])))[..., 0]
     return gradient.to(working_dtype(population.weights, columns))
 
 
-def _step(population: Embedding, fitness: Observable | None, log_fitness: Observable | None) -> Step:
-    return selection_step(
-        check_embedding(population, "population").atoms, to_widest(population.weights), fitness, log_fitness
-    )
-
-
-def _with_values(population: Embedding, function: Observable, name: str) -> tuple[Tensor, Tensor]:
-    before = probabilities(to_widest(check_embedding(population, "population").weights))
-    return before, scalars_at(population.atoms, function, name).to(before.dtype)
+def _sum_of_change(step: Step, values: Tensor) -> Tensor:
+    """A change has mass 0, so it may be summed about any constant. About one of the values, an offset is harmless."""
+    change, values = step.change(), values.to(torch.promote_types(working_dtype(step.before), values.dtype))
+    origin = values[step.before.reshape(-1, len(values))[0].argmax()].detach()
+    parts = zip(change.split(_ATOMS_AT_ONCE, -1), values.split(_ATOMS_AT_ONCE), strict=True)
+    return torch.stack([weighted_sum(own, part - origin) for own, part in parts]).sum(0)
 
 
 def _reweighted(population: Embedding, weights: Tensor) -> Embedding:
