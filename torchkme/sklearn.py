@@ -1,4 +1,4 @@
-"""Estimators for scikit-learn's pipelines and searches. They need the extra: ``pip install torchkme[sklearn]``."""
+"""Estimators for scikit-learn's pipelines and searches. They need the extra: ``pip install ".[sklearn]"``."""
 
 import copy
 from typing import Any

@@ -168,7 +168,7 @@ def bayes_rule(n: int, device: torch.device) -> Contenders:
 
     theta, prior = 2 * torch.randn(n, 1, device=device), 1 + 0.5 * torch.randn(n, 1, device=device)
     y, observed, gram = theta + torch.randn_like(theta), 2 * torch.rand(QUERIES, 1, device=device), dense.gaussian(1.0)
-    rule = kme.nn.KernelBayesRule(Gaussian(1.0), Gaussian(1.0)).to(device)
+    rule = kme.nn.KernelBayesRule(Gaussian(1.0), Gaussian(1.0), ridge=5 / n).to(device)
     return {OURS: lambda: rule.fit(theta, y)(observed, prior).expect(), "dense": twin}
 
 
@@ -188,7 +188,7 @@ def bayes_filter(n: int, steps: int, device: torch.device) -> Contenders:
         path.append(0.9 * path[-1] + kick)
     hidden, gram = torch.stack(path).to(device), dense.gaussian(0.6)
     states, (observations, observed) = hidden[: n + 1], (hidden + 0.7 * torch.randn_like(hidden)).split([n + 1, steps])
-    tracker = kme.nn.KernelBayesFilter(Gaussian(0.6), Gaussian(0.6)).to(device)
+    tracker = kme.nn.KernelBayesFilter(Gaussian(0.6), Gaussian(0.6), ridge=5 / n).to(device)
     return {OURS: lambda: tracker.fit(states, observations)(observed).expect(), "dense": twin}
 
 

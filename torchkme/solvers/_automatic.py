@@ -12,10 +12,10 @@ class Automatic(Solver):
 
     Args:
         tolerance: See :class:`Solver`.
-        progress: Shows a progress bar while iterating.
+        progress: Whether to show a bar. By default one appears after a few seconds, on a terminal or in a notebook.
     """
 
-    def __init__(self, tolerance: float | None = None, *, progress: bool = False) -> None:
+    def __init__(self, tolerance: float | None = None, *, progress: bool | None = None) -> None:
         super().__init__(tolerance)
         self._direct, self._iterative = Cholesky(), ConjugateGradient(progress=progress)
 

@@ -1,13 +1,14 @@
 """The iterative solver."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from itertools import count
 
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
+from torchkme._progress import progress_bar
 from torchkme.solvers._base import Attempt, Matrix, Solver
 from torchkme.solvers._preconditioner import low_rank_preconditioner
 
@@ -24,7 +25,7 @@ class ConjugateGradient(Solver):
         max_iterations: The most Gram products to spend at one precision.
         rank: The largest rank of the preconditioner, which takes ``n * rank`` numbers. It stops growing
             earlier once more would not pay.
-        progress: Shows a progress bar.
+        progress: Whether to show a bar. By default one appears after a few seconds, on a terminal or in a notebook.
 
     Example:
         >>> x, b = torch.randn(500, 2), torch.randn(500)
@@ -35,7 +36,12 @@ class ConjugateGradient(Solver):
     """
 
     def __init__(
-        self, tolerance: float | None = None, *, max_iterations: int = 1000, rank: int = 1024, progress: bool = False
+        self,
+        tolerance: float | None = None,
+        *,
+        max_iterations: int = 1000,
+        rank: int = 1024,
+        progress: bool | None = None,
     ) -> None:
         super().__init__(tolerance)
         if max_iterations < 1 or rank < 0:
@@ -57,7 +63,7 @@ def iterate(
     multiply: _Map,
     precondition: _Map,
     max_iterations: int,
-    progress: bool,
+    progress: bool | None,
     right: Tensor,
     goal: float,
 ) -> tuple[Tensor, int]:
@@ -66,18 +72,25 @@ def iterate(
     residual = right / scale
     target = residual.square().sum(0) * (_MARGIN * goal) ** 2
     solution, direction, previous = torch.zeros_like(right), torch.zeros_like(right), torch.ones_like(scale)
-    for iteration in tqdm(count(), desc="Conjugate gradients") if progress else count():
-        unfinished = (residual.square().sum(0) > target) & (previous > 0)  # past a negative energy lies only rounding
-        if iteration == max_iterations or not unfinished.any():
-            break
-        preconditioned = precondition(residual)
-        energy = (residual * preconditioned).sum(0)
-        direction = preconditioned.addcmul(direction, _ratio(energy, previous))
-        image = multiply(direction)
-        length = _ratio(energy, (direction * image).sum(0))
-        solution.addcmul_(direction, length)
-        residual.addcmul_(image, length, value=-1)
-        previous = energy
+    with progress_bar("Conjugate gradients", progress) as bar:
+        for iteration in count():
+            squares = residual.square().sum(0)
+            unfinished = (squares > target) & (previous > 0)  # past a negative energy lies only rounding
+            if iteration == max_iterations or not unfinished.any():
+                break
+            if not bar.disable:  # by the digits gained
+                left = math.log(float((squares / target)[unfinished].max())) / (-2 * math.log(_MARGIN * goal))
+                bar.update(max(0, 1 - left - bar.n))
+            preconditioned = precondition(residual)
+            energy = (residual * preconditioned).sum(0)
+            direction = preconditioned.addcmul(direction, _ratio(energy, previous))
+            image = multiply(direction)
+            length = _ratio(energy, (direction * image).sum(0))
+            solution.addcmul_(direction, length)
+            residual.addcmul_(image, length, value=-1)
+            previous = energy
+        if not bar.disable:
+            bar.update(1 - bar.n)
     return solution * scale, iteration
 
 

@@ -14,10 +14,10 @@ from numbers import Integral
 
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from torchkme._columns import columns_of, in_order
 from torchkme._inputs import ArrayLike, as_comparable, as_sample, check_finite, check_fits, widest_dtype
+from torchkme._progress import progress_bar
 from torchkme.solvers._base import ConvergenceError, Matrix, Method, Report
 from torchkme.solvers._cholesky import row_products
 from torchkme.solvers._conjugate_gradient import iterate
@@ -41,7 +41,7 @@ class Nystrom(Method):
         tolerance: On the normal equations, in a norm where it is about the relative error of the fitted values.
             For its default, see :class:`Solver`.
         seed: Equal seeds draw equal rows.
-        progress: Shows progress bars.
+        progress: Whether to show a bar. By default one appears after a few seconds, on a terminal or in a notebook.
 
     Example:
         >>> x = torch.randn(20_000, 2)
@@ -54,7 +54,7 @@ class Nystrom(Method):
         tolerance: float | None = None,
         *,
         seed: int = 0,
-        progress: bool = False,
+        progress: bool | None = None,
     ) -> None:
         super().__init__(tolerance)
         self.landmarks: int | Tensor
@@ -91,13 +91,14 @@ class NormalEquations:
         self.origin = gram.detach().mean(1, keepdim=True)  # sums about it lose fewer digits
         self.count, self.sums, self.products = 0, torch.zeros_like(self.origin), torch.zeros_like(gram)
 
-    def add(self, x: Tensor, progress: bool = False) -> "NormalEquations":
-        chunks = x.split(max(_CHUNK_ENTRIES // len(self.landmarks), 1))
-        for chunk in tqdm(chunks, desc="Landmarks") if progress else chunks:
-            cross = self.kernel(self.landmarks, chunk)
-            rows = (cross.widened() if self.widens else cross).to_dense().to(self.wide).sub_(self.origin)
-            self.sums = self.sums + rows.sum(1, keepdim=True)
-            self.products = self.products + row_products(rows)
+    def add(self, x: Tensor, progress: bool | None = False) -> "NormalEquations":
+        with progress_bar("Landmarks", progress) as bar:
+            for chunk in x.split(max(_CHUNK_ENTRIES // len(self.landmarks), 1)):
+                cross = self.kernel(self.landmarks, chunk)
+                rows = (cross.widened() if self.widens else cross).to_dense().to(self.wide).sub_(self.origin)
+                self.sums = self.sums + rows.sum(1, keepdim=True)
+                self.products = self.products + row_products(rows)
+                bar.update(len(chunk) / max(len(x), 1))
         self.count += len(x)
         return self
 

@@ -10,6 +10,7 @@ from tqdm.auto import tqdm
 from torchkme._inputs import ArrayLike, check_count, widest_dtype
 from torchkme._out_of_core.medians import resolved_in_parts
 from torchkme._out_of_core.rows import Rows, check_alike, spans
+from torchkme._progress import progress_bar
 from torchkme.gram import LOCAL, Group, LazyGram, centring_offsets, reducer_for
 from torchkme.kernels import Kernel
 from torchkme.kernels._arguments import frozen, kernel_or_default
@@ -26,7 +27,7 @@ def chunked_mmd2(
     unbiased: bool = False,
     device: torch.device | str | None = None,
     chunk_rows: int | None = None,
-    progress: bool = False,
+    progress: bool | None = None,
     distributed: bool = False,
     group: Group = None,
 ) -> Tensor:
@@ -39,7 +40,7 @@ def chunked_mmd2(
         unbiased: Leaves out the pairs of a point with itself.
         device: Where to compute; by default where the samples are. It holds a few chunks at a time.
         chunk_rows: The rows in a chunk; by default as many as suit the device.
-        progress: Shows a progress bar.
+        progress: Whether to show a bar. By default one appears after a few seconds, on a terminal or in a notebook.
         distributed: Splits the work over the ranks of ``group``. Every rank passes the same whole samples, such
             as one shared file, and gets the result.
         group: By default torch's default process group.
@@ -79,7 +80,7 @@ def chunked_hsic(
     unbiased: bool = False,
     device: torch.device | str | None = None,
     chunk_rows: int | None = None,
-    progress: bool = False,
+    progress: bool | None = None,
     distributed: bool = False,
     group: Group = None,
 ) -> Tensor:
@@ -156,9 +157,9 @@ class _Sweep:
             dist.all_reduce(values, group=self.group)
         return values
 
-    def bar(self, rows: int, passes: int, progress: bool) -> tqdm:
+    def bar(self, rows: int, passes: int, progress: bool | None) -> tqdm:
         """Counts the entries of the square matrix of so many rows, on the first rank."""
-        self.counter = tqdm(total=passes * rows**2, unit="pair", unit_scale=True, disable=not progress or self.rank > 0)
+        self.counter, self.entries = progress_bar("Pairs", False if self.rank else progress), passes * rows**2
         return self.counter
 
     def blocks(
@@ -177,8 +178,8 @@ class _Sweep:
             readers = [sample.read(ours, self.device) for sample in right]
             for j, *columns in zip(ours, *readers, strict=True):
                 yield i, j, rows, rows if same and i == j else columns
-                self.counter.update(_entries(i, j, same))
-            self.counter.update(sum(_entries(i, j, same) for j in wanted) - sum(_entries(i, j, same) for j in ours))
+                self.counter.update(_entries(i, j, same) / self.entries)
+            self.counter.update(sum(_entries(i, j, same) for j in wanted if j not in ours) / self.entries)
 
 
 def _entries(rows: slice, columns: slice, same: bool) -> int:
