@@ -101,6 +101,14 @@ def test_one_group_is_the_plain_mmd_and_none_in_common_is_zero(unbiased, route):
     assert_same_gradients(loss(x, y, x_groups=a, y_groups=b + 9), 0 * loss(x, y), (x, y), rtol=0, atol=0)
 
 
+def test_a_label_in_no_group_is_left_out_of_the_median():
+    x, y, a, b = ragged()
+    padded, labels = torch.cat([x, x.new_full((100, 3), 20.0)]), torch.cat([a, torch.full((100,), -100)])
+    expected = kme.mmd2(x, y, x_groups=a, y_groups=one_hot(b))
+    assert_close(kme.mmd2(padded, y, x_groups=labels, y_groups=one_hot(b)), expected)
+    assert_close(kme.mmd2(y, padded, x_groups=one_hot(b), y_groups=labels), expected)
+
+
 def test_padding_is_left_out_of_the_median():
     x, y, a, b = ragged()
     padded, is_real = torch.cat([x, torch.full((90, 3), 50.0)]), torch.arange(len(x) + 90) < len(x)

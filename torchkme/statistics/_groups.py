@@ -58,28 +58,29 @@ def grouped_mmd2(
 ) -> Tensor:
     """:func:`torchkme.mmd2` with groups, for comparable samples."""
     (P, is_label_x), (Q, is_label_y) = _as_groups(groups[0], x, "x_groups"), _as_groups(groups[1], y, "y_groups")
+    dtype, are_labels = working_dtype(x), is_label_x and is_label_y
     if is_label_x == is_label_y:
         P, Q = as_comparable(P, Q, ("x_groups", "y_groups"))
+    elif is_label_x:
+        P = _one_hot(check_not_text(P, "Beside memberships, x_groups"), _numbered(Q), dtype)
+    else:
+        Q = _one_hot(check_not_text(Q, "Beside memberships, y_groups"), _numbered(P), dtype)
     present = None if weights is None else torch.cat([weights[0].present, weights[1].present])
-    if not (is_label_x and is_label_y) and not kernel.is_resolved:
-        members = torch.cat([_has_group(P, is_label_x), _has_group(Q, is_label_y)])
+    if not (are_labels or kernel.is_resolved):
+        members = torch.cat([P.any(1), Q.any(1)])
         present = members if present is None else members & present
-    grams, dtype = kernel.grams(x, y, present, reducer), working_dtype(x)
+    grams = kernel.grams(x, y, present, reducer)
     nonnegative = kernel.is_conditionally_positive and not unbiased
     # As without groups, distinct pairs of unequal weight depend on a linear kernel's origin.
-    may_move = not unbiased or (is_label_x and is_label_y and weights is None)
+    may_move = not unbiased or (are_labels and weights is None)
 
-    if is_label_x and is_label_y:
+    if are_labels:
         if not P.is_floating_point() and P.dtype is not torch.int64:
             P, Q = P.long(), Q.long()
         is_small = is_readable(P) and x.shape[0] + y.shape[0] < _MANY_ROWS
         if not is_small or (names := P.unique()).shape[0] > _FEW_GROUPS:
             return _from_labels(grams, (P, Q), weights, unbiased, may_move, nonnegative)
         P, Q = _one_hot(P, names, dtype), _one_hot(Q, names, dtype)
-    elif is_label_x:
-        P = _one_hot(check_not_text(P, "Beside memberships, x_groups"), _numbered(Q), dtype)
-    elif is_label_y:
-        Q = _one_hot(check_not_text(Q, "Beside memberships, y_groups"), _numbered(P), dtype)
     if weights is not None:
         P, Q = P * weights[0].probabilities, Q * weights[1].probabilities
     return _from_memberships(*grams, P, Q, unbiased, may_move, nonnegative=nonnegative)
@@ -105,10 +106,6 @@ def _as_groups(groups: ArrayLike | None, sample: Tensor, name: str) -> tuple[Ten
     if not (is_readable(table) and table.min().item() >= 0):
         table = named(table * torch.where((table < 0).any(), torch.nan, 1.0), columns_of(table))
     return table, False
-
-
-def _has_group(groups: Tensor, is_label: bool) -> Tensor:
-    return groups.new_ones(groups.shape[0], dtype=torch.bool) if is_label else groups.any(1)
 
 
 def _numbered(memberships: Tensor) -> Tensor:
