@@ -135,6 +135,13 @@ def test_a_linear_kernel_keeps_its_digits_far_from_the_origin(unbiased, route):
     assert_close(kme.mmd2(x, y, kernels.Linear(), unbiased=unbiased, x_groups=a, y_groups=b), expected.float())
 
 
+def test_float64_labels_do_not_widen_the_loss(route):
+    x, y, a, b = ragged(torch.float32)
+    expected = kme.mmd2(x, y, x_groups=a, y_groups=b)
+    assert_close(kme.mmd2(x, y, x_groups=a.double().numpy(), y_groups=b.double().numpy()), expected)
+    assert_close(kme.mmd2(x, y, x_groups=a.double(), y_groups=one_hot(b)), expected)
+
+
 def test_bad_cells_give_nan(route):
     x, y, a, b = ragged()
     for bad in (-1, torch.nan, torch.inf):

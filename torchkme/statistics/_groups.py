@@ -113,7 +113,7 @@ def _numbered(memberships: Tensor) -> Tensor:
 
 
 def _one_hot(labels: Tensor, names: Tensor, dtype: torch.dtype) -> Tensor:
-    return with_bad_rows((labels == names).to(dtype), labels)
+    return with_bad_rows((labels == names).to(dtype), labels).to(dtype)  # whatever the labels' own dtype
 
 
 def _scales(masses: Sequence[Tensor], squares: Sequence[Tensor] | None) -> list[_Scales]:
