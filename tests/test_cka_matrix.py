@@ -102,6 +102,16 @@ def test_constant_and_bad_layers_leave_the_others_alone(tiling, kernel, width):
     assert kme.cka_matrix([x, bad], None, kernel).isnan().tolist() == [[False, True], [True, True]]
 
 
+@pytest.mark.parametrize("row", [1, 15])
+def test_a_row_of_zeros_does_not_hide_an_offset(row):
+    x = torch.randn(256, 300) + 1e4
+    x[row] = 0
+    y = (x - 1e4).relu()
+    hsics = _hsics(oracle.linear, *[[x.double() - 1e4, y.double()]] * 2, True)
+    expected = hsics[0, 1] / (hsics[0, 0] * hsics[1, 1]).sqrt()
+    assert_close(kme.cka_matrix([x], [y], Linear())[0, 0].double(), expected, rtol=1e-4, atol=0)
+
+
 def test_labels_and_half_precision():
     x, labels = _layers(30, [20])[0].bfloat16(), ["a", "b", "c"] * 10
     with torch.autocast("cpu"):

@@ -68,7 +68,8 @@ def _near_origin(gram: LazyGram) -> LazyGram:
     points = gram.terms[0].factors[0].x
     if gram.is_linear and is_readable(points):
         few = points.detach()[:_SAMPLED_ROWS].float()
-        if 4 * torch.dist(few, few[0]).item() > torch.linalg.vector_norm(few).item():
+        # Every row must agree, as a single row of padding would make offset points look widely spread.
+        if (4 * torch.pairwise_distance(few[1:], few[:-1], eps=0) > torch.linalg.vector_norm(few[1:], dim=1)).all():
             return gram
     return for_differences(gram)[0]
 
