@@ -112,6 +112,14 @@ def test_a_row_of_zeros_does_not_hide_an_offset(row):
     assert_close(kme.cka_matrix([x], [y], Linear())[0, 0].double(), expected, rtol=1e-4, atol=0)
 
 
+def test_one_running_median_cannot_serve_all_layers():
+    x, kernel = torch.randn(30, 3), Gaussian("running_median")
+    with pytest.raises(ValueError, match="kernel must not be a running median"):
+        kme.cka_matrix([x, 100 * x], kernel=kernel + Linear())
+    assert kernel.bandwidth == "running_median"
+    assert_close(kme.cka_matrix([x, 100 * x], kernel=kernel.eval()), torch.ones(2, 2))
+
+
 def test_labels_and_half_precision():
     x, labels = _layers(30, [20])[0].bfloat16(), ["a", "b", "c"] * 10
     with torch.autocast("cpu"):

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchkme._inputs import ArrayLike, as_all_paired, as_sample, working_dtype
 from torchkme.gram import Group, InnerProducts, centred_products, reducer_for
-from torchkme.kernels import Kernel
+from torchkme.kernels import Kernel, RadialKernel
 from torchkme.kernels._arguments import kernel_or_default
 
 
@@ -36,17 +36,27 @@ def cka_matrix(
         The (a, b) alignments. Those of a constant sample are 0, and those of one that is not finite are NaN.
 
     Raises:
-        ValueError: If xs or ys is not a list of samples with the same rows.
+        ValueError: If xs or ys is not a list of samples with the same rows, or the kernel is a running median in
+            ``train()`` mode.
 
     Example:
         >>> x = torch.randn(100, 8)
         >>> cka_matrix([x, x.relu(), x.sin()], [2 * x], Linear()).shape
         torch.Size([3, 1])
     """
-    reducer, layers = reducer_for(distributed, group), named_layers(xs, ys)
+    reducer, layers, kernel = reducer_for(distributed, group), named_layers(xs, ys), kernel_or_default(kernel)
+    if not kernel.is_resolved and any(map(_keeps_an_average, kernel.modules())):
+        raise ValueError(
+            f"kernel must not be a running median, which would average the scales of all the layers; got {kernel}. "
+            'With "median", each layer has its own.'
+        )
     samples = as_all_paired(reducer.gather(**layers), list(layers))
-    products, _ = layer_products(samples, None if ys is None else len(xs), kernel_or_default(kernel), unbiased)
+    products, _ = layer_products(samples, None if ys is None else len(xs), kernel, unbiased)
     return alignments(products).to(working_dtype(*samples))
+
+
+def _keeps_an_average(part: torch.nn.Module) -> bool:
+    return isinstance(part, RadialKernel) and part.running is not None and part.training and not part.is_resolved
 
 
 def named_layers(xs: Sequence[ArrayLike], ys: Sequence[ArrayLike] | None) -> dict[str, ArrayLike]:
