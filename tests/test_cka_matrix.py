@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch.testing import assert_close
+from torch.utils.data import DataLoader, TensorDataset
 
 import torchkme as kme
 from tests import oracle
@@ -238,3 +239,14 @@ def test_a_stream_refuses_what_does_not_fit_and_keeps_its_state():
     stream.reset()
     with pytest.raises(ValueError, match="Call update first"):
         stream.compute()
+
+
+def test_a_stream_reads_a_loader_whole_or_not_at_all():
+    layers = _layers(42, (2, 5))
+    by_hand, stream = StreamingCKA(), StreamingCKA()
+    for batch in zip(*[layer[:40].split(10) for layer in layers], strict=True):
+        by_hand.update(batch)
+    stream.update(DataLoader(TensorDataset(*layers), 10, drop_last=True))
+    with pytest.raises(ValueError, match="drop_last"):
+        stream.update(DataLoader(TensorDataset(*layers), 20))
+    assert torch.equal(stream.compute(), by_hand.compute())

@@ -1,10 +1,12 @@
 """CKA of all pairs of layers over many batches (Nguyen, Raghu and Kornblith, 2021)."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from torchkme._conversion import is_loader
 from torchkme._inputs import ArrayLike, as_all_paired, as_sample, check_finite
 from torchkme._state import DamagedState
 from torchkme.gram import InnerProducts
@@ -38,31 +40,24 @@ class StreamingCKA(Stream):
         self.kernel = frozen(kernel_or_default(kernel, own=True))
 
     @torch.no_grad()
-    def update(self, xs: Sequence[ArrayLike], ys: Sequence[ArrayLike] | None = None) -> None:
+    def update(
+        self, xs: Sequence[ArrayLike] | Iterable[Sequence[ArrayLike]], ys: Sequence[ArrayLike] | None = None
+    ) -> None:
         """Adds one batch, given as the lists that :func:`torchkme.cka_matrix` takes. One without rows is skipped.
 
+        In place of xs alone, it takes anything that yields such lists, such as a ``DataLoader``.
+
         Raises:
-            ValueError: If it has 1 to 3 rows, NaN or inf, or other numbers of layers than before. Nothing is added.
+            ValueError: If a batch has 1 to 3 rows, NaN or inf, or other numbers of layers than before. Nothing is
+                added.
         """
-        layers = named_layers(xs, ys)
-        if not any(len(as_sample(layer, name, 0)) for name, layer in layers.items()):
-            return
-        samples = as_all_paired(list(layers.values()), list(layers))
-        check_finite(**dict(zip(layers, samples, strict=True)))
-        split, n = None if ys is None else len(xs), len(samples[0])
-        if n < 4:
-            raise ValueError(f"A batch needs at least 4 rows, got {n}. Give the DataLoader drop_last=True.")
-        products, units = layer_products(samples, split, self.kernel, True)
-        self._follow(samples[0].device)
-        between, left, right = [part.to(self.device).double() / (n * (n - 3)) for part in products]
-        sizes = between.new_tensor([float(unit) for unit in units])
-        rows, columns = sizes[:split], sizes[split:]
-        totals = between.new_ones(len(rows) + 1, len(columns) + 1)
-        totals[:-1, :-1] = between * rows[:, None] * columns
-        totals[:-1, -1], totals[-1, :-1] = left * rows.square(), right * columns.square()
-        if not totals.isfinite().all():
-            raise ValueError("The kernel's values on this batch are not finite. Scale the layers, or call .double().")
-        self._add(totals, "This batch")
+        totals = self.state["totals"]
+        batches: Iterable[Any] = xs if ys is None and is_loader(xs) else [xs]
+        for batch in batches:
+            layers = named_layers(batch, ys)
+            if any(len(as_sample(layer, name, 0)) for name, layer in layers.items()):
+                totals = _added(totals, self._totals_of(layers, None if ys is None else len(batch)), "This batch")
+        self._commit(totals, {})
 
     def compute(self) -> Tensor:
         """The (a, b) float64 alignments of the batches so far.
@@ -82,9 +77,10 @@ class StreamingCKA(Stream):
             ValueError: If the kernels or the numbers of layers differ. Nothing is added.
         """
         if type(other) is not type(self) or not _have_equal_state(self.kernel, other.kernel):
-            raise ValueError(f"other must be a StreamingCKA with the kernel {self.kernel}, got {other}.")
+            got = other.kernel if type(other) is type(self) else f"a {type(other).__name__}"
+            raise ValueError(f"other must be a StreamingCKA with the kernel {self.kernel}, got {got}.")
         if other.state["totals"][-1, -1]:
-            self._add(other.state["totals"].to(self.device), "other")
+            self._commit(_added(self.state["totals"], other.state["totals"].to(self.device), "other"), {})
         return self
 
     def reset(self) -> None:
@@ -94,12 +90,22 @@ class StreamingCKA(Stream):
     def extra_repr(self) -> str:
         return ""
 
-    def _add(self, totals: Tensor, name: str) -> None:
-        earlier = self.state["totals"]
-        if earlier[-1, -1] and earlier.shape != totals.shape:
-            got, known = [" and ".join(str(size - 1) for size in table.shape) for table in (totals, earlier)]
-            raise ValueError(f"{name} has {got} layers, but earlier batches had {known}. Call reset() to start anew.")
-        self._commit(earlier + totals if earlier[-1, -1] else totals.clone(), {})
+    def _totals_of(self, layers: dict[str, ArrayLike], split: int | None) -> Tensor:
+        samples = as_all_paired(list(layers.values()), list(layers))
+        check_finite(**dict(zip(layers, samples, strict=True)))
+        if (n := len(samples[0])) < 4:
+            raise ValueError(f"A batch needs at least 4 rows, got {n}. Give the DataLoader drop_last=True.")
+        products, units = layer_products(samples, split, self.kernel, True)
+        self._follow(samples[0].device)
+        between, left, right = [part.to(self.device).double() / (n * (n - 3)) for part in products]
+        sizes = between.new_tensor([float(unit) for unit in units])
+        rows, columns = sizes[:split], sizes[split:]
+        totals = between.new_ones(len(rows) + 1, len(columns) + 1)
+        totals[:-1, :-1] = between * rows[:, None] * columns
+        totals[:-1, -1], totals[-1, :-1] = left * rows.square(), right * columns.square()
+        if not totals.isfinite().all():
+            raise ValueError("The kernel's values on this batch are not finite. Scale the layers, or call .double().")
+        return totals
 
     def _totals_shape(self) -> tuple[int, ...]:
         return self.state["totals"].shape if self.state else (1, 1)
@@ -107,6 +113,15 @@ class StreamingCKA(Stream):
     def _check(self) -> None:
         if self.state["totals"].ndim != 2 or not self.state["totals"].numel():
             raise DamagedState(f"totals must be a matrix, got shape {tuple(self.state['totals'].shape)}.")
+
+
+def _added(earlier: Tensor, totals: Tensor, name: str) -> Tensor:
+    if not earlier[-1, -1]:
+        return totals.clone()
+    if earlier.shape != totals.shape:
+        got, known = [" and ".join(str(size - 1) for size in table.shape) for table in (totals, earlier)]
+        raise ValueError(f"{name} has {got} layers, but earlier batches had {known}. Call reset() to start anew.")
+    return earlier.to(totals.device) + totals
 
 
 def _have_equal_state(first: Kernel, second: Kernel) -> bool:
