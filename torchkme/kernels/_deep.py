@@ -22,7 +22,8 @@ class Deep(Kernel):
     Args:
         encoder: A module or function from (n, d) rows to (n, e) features. It sees all samples of a call as one
             batch, so that batch normalisation cannot hide a difference between them. For images, flatten the
-            rows and start the encoder with ``torch.nn.Unflatten``.
+            rows and start the encoder with ``torch.nn.Unflatten``. Rows reach it in their own dtype, as token ids
+            must, so give a float32 network float32 rows: NumPy arrays and frames are usually float64.
         kernel: The kernel on the features. By default a Gaussian with their median distance for its bandwidth.
 
     Example:
