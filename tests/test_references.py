@@ -162,3 +162,15 @@ def test_the_choice_is_repeatable_in_any_mode_and_draws_no_random_number(mode):
     with mode():
         assert_close(MMDLoss().fit(reference.clone(), 20).fitted.atoms, expected.atoms, rtol=0, atol=0)
     assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize("offset", [1e2, 1e4])
+@pytest.mark.parametrize("kernel", [Linear(), Deep(torch.nn.Identity(), 0.5 * Linear()), Linear() + Gaussian(2.0)])
+def test_the_error_bounds_a_linear_kernel_far_from_the_origin(kernel, offset):
+    x, reference = torch.randn(30, 5) + offset + 0.5, torch.randn(600, 5) + offset
+    loss = MMDLoss(kernel).fit(reference, landmarks=10)
+    value = loss(x)
+    assert value.dtype == torch.float32
+    assert (value.sqrt() - kme.mmd(x.double(), reference.double(), kernel)).abs() <= loss.fitted.error + 1e-3
+    assert loss.fitted.error < 0.5
+    assert_close(torch.compile(loss, fullgraph=True, backend="eager")(x), value)

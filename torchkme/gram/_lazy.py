@@ -88,6 +88,11 @@ class LazyGram:
         return len(self.terms) == 1 and len(others) == 0 and first.is_linear(through_origin=True)
 
     @property
+    def has_linear_part(self) -> bool:
+        """Whether it is such a multiple, or a sum that holds one."""
+        return any(self._with((term,)).is_linear for term in self.terms)
+
+    @property
     def T(self) -> "LazyGram":
         return self._with(tuple([term.transposed() for term in self.terms]), self.positive_definite)
 

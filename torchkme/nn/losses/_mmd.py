@@ -7,7 +7,7 @@ from typing import Annotated
 from torch import Tensor
 
 from torchkme._columns import columns_of
-from torchkme._inputs import ArrayLike, as_comparable, as_weights, check_count, check_finite
+from torchkme._inputs import ArrayLike, as_comparable, as_weights, check_count, check_finite, to_widest
 from torchkme._progress import Advance, part_of, progress_bar
 from torchkme.embedding import Embedding
 from torchkme.features import compressed_from, compressed_on
@@ -51,8 +51,11 @@ class Reference(State):
         given = None if x_weights is None else as_weights(x_weights, x, "x_weights", 1 + unbiased)
         Kxx, Kxy, _ = kernel.grams(x, atoms, None, reducer)
         own = self.unbiased_term if unbiased else self.biased_term
-        p = given and given.probabilities
-        value = _from_reference(Kxx, Kxy, own, p, self.weights, unbiased, nonnegative=nonnegative)
+        p, weights, dtype = given and given.probabilities, self.weights, Kxx.dtype
+        if weights is not None and Kxx.has_linear_part:  # which magnifies the weights' rounding by a squared offset
+            Kxx, Kxy, weights = Kxx.widened(), Kxy.widened(), to_widest(weights)
+        value = _from_reference(Kxx, Kxy, own, p, weights, unbiased, nonnegative=nonnegative)
+        value = value if value.dtype is dtype else value.to(dtype)
         return value if given is None else given.or_nan(value)
 
     def kernels(self) -> Iterator[tuple[Kernel, Tensor]]:
