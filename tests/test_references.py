@@ -48,7 +48,7 @@ def test_a_deep_reference_is_encoded_once_and_in_batches(name, unbiased, device)
     kernel = copy.deepcopy(loss.kernel).eval().resolve(reference)
     encoders, seen = sum(isinstance(part, Deep) for part in loss.modules()), rows_seen(loss)
     loss.fit(reference)
-    assert max(seen) == 256
+    assert max(seen) <= 256
     assert 600 <= sum(seen) / encoders <= 602
     assert not loss.kernel.is_resolved or name == "conditionally positive"
     seen.clear()
@@ -174,3 +174,9 @@ def test_the_error_bounds_a_linear_kernel_far_from_the_origin(kernel, offset):
     assert (value.sqrt() - kme.mmd(x.double(), reference.double(), kernel)).abs() <= loss.fitted.error + 1e-3
     assert loss.fitted.error < 0.5
     assert_close(torch.compile(loss, fullgraph=True, backend="eager")(x), value)
+
+
+def test_an_encoder_is_never_given_a_single_row():
+    x, reference = torch.randn(30, 4), torch.randn(257, 4)
+    kernel = Deep(lambda rows: rows[..., None].tanh().squeeze(), Gaussian(1.0))  # as after pooling
+    assert_close(MMDLoss(kernel).fit(reference)(x), kme.mmd2(x, reference, kernel))

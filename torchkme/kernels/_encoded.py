@@ -1,5 +1,6 @@
 """A kernel apart from its encoders, so that fixed rows need pass through them only once."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import TypeGuard, TypeVar
 
@@ -49,11 +50,13 @@ def without_encoders(kernel: Kernel, rows: Tensor) -> tuple[Kernel, Tensor]:
 
 def encoded_in_batches(kernel: Kernel, rows: Tensor, name: str, advance: Advance) -> tuple[Kernel, Tensor]:
     """:func:`without_encoders` for a large sample. It fixes the kernel's medians on the sample, in place."""
-    for start in range(0, len(rows), _BATCH):
-        plain, part = without_encoders(kernel, rows[start : start + _BATCH])
+    start = 0
+    for batch in rows.tensor_split(math.ceil(len(rows) / _BATCH)):  # evenly, as many networks fail on a single row
+        plain, part = without_encoders(kernel, batch)
         if start == 0:
             features = part.new_empty(len(rows), part.shape[1])
-        features[start : start + _BATCH] = part
+        features[start : start + len(part)] = part
+        start += len(part)
         advance(len(part) / len(rows))
     check_finite(**{f"encoder({name})": features})
     for radial, view in plain.unresolved_parts():

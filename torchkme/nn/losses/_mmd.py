@@ -59,7 +59,7 @@ class Reference(State):
         return value if given is None else given.or_nan(value)
 
     def kernels(self) -> Iterator[tuple[Kernel, Tensor]]:
-        yield self.kernel, self.atoms if self.example is None else self.example
+        yield self.kernel, self.atoms if self.example is None else self.example.expand(2, -1)  # a network may need two
 
     def _check(self) -> None:
         super()._check()
@@ -103,8 +103,8 @@ class MMDLoss(FittedModule[Reference]):
         """Stores a reference for calls without y, and computes its own term once.
 
         The reference keeps a frozen copy of the kernel, with a median fixed on it, so gradients then reach x only. A
-        ``Deep`` kernel encodes the reference here, 256 rows at a time in ``eval()`` mode, and a call encodes x alone.
-        With ``distributed=True``, fit every rank on the same whole reference.
+        ``Deep`` kernel encodes the reference here, up to 256 rows at a time in ``eval()`` mode, and a call encodes x
+        alone. With ``distributed=True``, fit every rank on the same whole reference.
 
         Args:
             reference: A sample of shape (m, d), with at least 2 rows.
