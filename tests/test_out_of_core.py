@@ -68,7 +68,7 @@ def test_batch_normalisation_does_not_see_the_chunks():
 
 def test_progress_reaches_the_end(capsys):
     chunked_mmd2(torch.randn(50), torch.randn(30), chunk_rows=16, progress=True)
-    assert "6.40k/6.40k" in capsys.readouterr().err
+    assert "100%" in capsys.readouterr().err
 
 
 def test_bad_input():

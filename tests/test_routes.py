@@ -195,6 +195,7 @@ def test_a_bad_cell_gives_nan_in_linear_time(routes, kernel, bad):
     x[5] = bad
     assert kme.mmd2(x, y, kernel).isnan() and kme.hsic(x, y, kernel, Linear()).isnan()
     assert routes[0] != "sweep"
+    assert kernel(x, y).sum(1).isfinite().sum() >= 499
 
 
 @pytest.mark.parametrize(

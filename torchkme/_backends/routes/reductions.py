@@ -27,6 +27,9 @@ def product(operands: Operands, vectors: Array | None, is_half: bool) -> Array |
     )
     if routes is None:
         return None
+    points = {slot for cloud in operands.bundle.clouds for slot in cloud.points}
+    if any(isinstance(route, Sorted) for route in routes) and not operands.are_finite(points).all():
+        return None  # running sums would carry one bad row into the others
     blocks, gain = [], 0.5 if is_half else 1
     for block in _blocks(operands, routes, vectors):
         parts = []
