@@ -20,28 +20,6 @@ def _seed():
     torch.manual_seed(0)
 
 
-# These still refuse a list or array beside tensors of the device.
-REFUSE_LISTS = [
-    "ConditionalIndependenceLoss",
-    "KernelRidge",
-    "context",
-    "KernelMachine",
-    "GaussianProcess",
-    "ConditionalMeanEmbedding",
-    "learnt process",
-    "likelihood",
-    "quantile",
-    "Koopman.score",
-    "row weights",
-]
-
-
-@pytest.fixture(autouse=True)
-def _known_refusals(request):
-    if getattr(request.node, "callspec", None) and request.node.callspec.params["name"] in REFUSE_LISTS:
-        request.applymarker(pytest.mark.xfail(strict=True))
-
-
 def on_device(table):
     return torch.as_tensor(table).to(DEVICE)
 

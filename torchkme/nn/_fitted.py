@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torchkme._autograd import under_torch_func
 from torchkme._columns import named_copy
-from torchkme._inputs import ArrayLike, as_paired, as_tensor, as_weights, check_finite, to_widest
+from torchkme._inputs import ArrayLike, as_paired, as_tensor, as_weights, beside, check_finite, to_widest
 from torchkme._state import Saved, Stateful, check_shapes, reusable
 from torchkme.kernels import Kernel
 from torchkme.kernels._arguments import as_of_now, check_fitted_kernel, check_frozen, frozen, kernel_to_restore
@@ -125,7 +125,8 @@ class FittedModule(Stateful, Generic[_State]):
         if len(data) != 2:
             raise ValueError(f"context must be the pair ({', '.join(self.data_names)}), got {len(data)} item(s).")
         values = as_tensor(data[1], self.data_names[1], self.takes_text_values)
-        return dict(zip(self.data_names, (as_paired(data[0], values, self.data_names)[0], values), strict=True))
+        sample, _ = as_paired(data[0], values, self.data_names)
+        return dict(zip(self.data_names, (sample, beside(values, sample, self.data_names[::-1])), strict=True))
 
     def _solve(self, *args: Any, **kwargs: Any) -> _State:
         """The state for what ``_parse`` returned, given by keyword. It must be differentiable and store nothing."""
@@ -218,7 +219,7 @@ def as_row_weights(weights: ArrayLike | None, x: Tensor) -> Tensor | None:
     """The weights of a fit's rows, in the widest dtype."""
     if weights is None:
         return None
-    weights = to_widest(as_tensor(weights, "weights"))
+    weights = to_widest(beside(as_tensor(weights, "weights"), x, ("weights", "x")))
     if not as_weights(weights, x, "weights").or_nan(weights.min().sqrt() + weights.sum()).isfinite():
         raise ValueError(
             f"weights must be finite, not negative and not all zero, got some from {weights.min():g} to "

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 import torch
 from torch import Tensor
 
-from torchkme._inputs import ArrayLike, as_comparable, as_paired, as_sample, check_count, working_dtype
+from torchkme._inputs import ArrayLike, as_all_paired, as_comparable, as_sample, beside, check_count, working_dtype
 from torchkme._numerics import with_bad_rows
 from torchkme.features.selection import choose, is_default, target_features
 from torchkme.gram import Group, LazyGram, Total, fused, reducer_for
@@ -94,7 +94,8 @@ class ConditionalIndependenceLoss(FittedModule[Residuals]):
         if fitted is None:
             raise RuntimeError("This ConditionalIndependenceLoss has no regression yet. Call fit(y, z) first.")
         x, y, z = reducer.gather(x=x, y=y, z=z)
-        (x, y), (_, z) = as_paired(x, y, min_rows=2), as_paired(x, z, ("x", "z"))
+        z = beside(as_sample(z, "z"), fitted.points, ("z", "the fitted z"))
+        x, y, z = as_all_paired([as_sample(x, "x", min_rows=2), y, z], ("x", "y", "z"))
         return _circe(self.kernel_x.gram(x, None, reducer), fitted.kernel_z.gram(z, None, reducer), fitted(y, z))
 
     def _solve(self, y: Tensor, z: Tensor) -> Residuals:

@@ -14,6 +14,7 @@ from torchkme._inputs import (
     as_points,
     as_sample,
     as_tensor,
+    beside,
     check_count,
     check_fits,
     to_widest,
@@ -280,7 +281,8 @@ class ConditionalMeanEmbedding(RidgeLayer[_State]):
     def joint(self, prior: ArrayLike | Embedding, context: Context = None) -> Embedding:
         """The chain rule: the embedding of (X, Y) where X follows ``prior``, a sample or an embedding."""
         state = self._state(context)
-        prior = prior if isinstance(prior, Embedding) else Embedding(state.kernel_x, as_sample(prior, "prior"))
+        if not isinstance(prior, Embedding):
+            prior = Embedding(state.kernel_x, beside(as_sample(prior, "prior"), state.x, ("prior", "the fit")))
         return joint(state.x, state.y, state.kernel_x, state.kernel_y, self._conditional(state, prior).weights)
 
     def _solve(self, x: Tensor, y: Tensor, stored: bool = False) -> _State:

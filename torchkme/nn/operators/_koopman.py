@@ -246,7 +246,8 @@ class Koopman(FittedModule[_State]):
         """The transitions of the states, and of the modes' values."""
         state = self._state()
         pairs = as_pairs(trajectory, successors, int(state.lag))
-        pairs = pairs._replace(states=as_query(state.kernel, pairs.states, state.states, "trajectory"))
+        states = as_query(state.kernel, pairs.states, state.states, "trajectory")
+        pairs = pairs._replace(states=states, is_start=pairs.is_start.to(states.device))
         check_finite(trajectory=pairs.states)
         return pairs, pairs._replace(states=self._modes(count, pairs.states, "trajectory"))
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchkme._columns import columns_of, in_order, named
+from torchkme._columns import columns_of, in_order, is_portable, named, portable
 from torchkme._inputs import ArrayLike, as_comparable, as_paired, as_sample, as_tensor, without_half
 from torchkme.features import Transitions
 
@@ -29,7 +29,8 @@ def as_pairs(trajectory: Trajectories, successors: ArrayLike | None, lag: int) -
     if (longest := max(map(len, parts))) <= lag:
         raise ValueError(f"trajectory needs more than lag={lag} states to give a pair, got {longest}.")
     is_start = torch.cat([torch.arange(len(part), device=part.device) < len(part) - lag for part in parts])
-    return Transitions(named(torch.cat(parts), columns_of(parts[0])), is_start, lag)
+    states = portable(named(torch.cat(parts), columns_of(parts[0])), all(map(is_portable, parts)))
+    return Transitions(states, is_start, lag)
 
 
 def as_trajectories(given: Trajectories, name: str) -> list[Tensor]:
