@@ -13,8 +13,7 @@ void add_remainder(const Shape shape, T weight, const T* q, T* decays, T* values
   for (int at = 0; at < size; at += Wide<T>::kSize) {
     Wide<T> argument = Wide<T>::from(q + at), decay = shape.decay_at(argument);
     if (kSlowest) decay.write(decays + at);
-    Wide<T> tail =
-        kSlowest ? Wide<T>::all(weight) : relative(decay - Wide<T>::from(decays + at).at_most(kMax));
+    Wide<T> tail = kSlowest ? Wide<T>::all(weight) : relative(decay - Wide<T>::from(decays + at).at_most(kMax));
     Component<T> part = shape.template with_tail<kSlope>(argument, decay, tail);
     part.template add<kSlope>(kSlowest, values + at, kSlope ? slopes + at : nullptr);
   }
@@ -122,7 +121,7 @@ class Envelope {
     Panels<T> shifts, residues, sums;
   };
 
-  Side read_side(const Call& call, Scratch& scratch, const Span& span, int Shift::*role) const {
+  Side read_side(const Call& call, Scratch& scratch, const Span& span, int Shift::* role) const {
     Side side{zero_panels<T>(scratch, span, 1), zero_panels<T>(scratch, span, 1)};
     const std::vector<Shift>& shifts = block_.term->shifts;
     if (std::any_of(shifts.begin(), shifts.end(), [&](const Shift& shift) { return gradients_[shift.*role]; }))

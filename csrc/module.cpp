@@ -115,8 +115,8 @@ class Core : public Runner {
 
   void run(Call& call, bool is_double) const {
     const auto is_wide = [](const Array& operand) { return operand.width >= kLeastPairedWidth; };
-    call.may_round = !is_double && std::any_of(call.operands.begin(), call.operands.end(), is_wide) &&
-                     may_round_().cast<bool>();
+    call.may_round =
+        !is_double && std::any_of(call.operands.begin(), call.operands.end(), is_wide) && may_round_().cast<bool>();
     without_gil([&](const Threads& threads) { target_.reduce[is_double](call, threads); });
   }
 

@@ -71,7 +71,7 @@ struct Operations {
 
   // Above 1 it is the complement of that of the inverse. Halving the angle twice leaves a short series.
   static KME_INLINE W atan(const W& x) {
-    constexpr auto kSeries = twice_atanh_series < T, sizeof(T) == 4 ? 6 : 12 > ();
+    constexpr auto kSeries = twice_atanh_series<T, sizeof(T) == 4 ? 6 : 12>();
     W size = apply<Operation::abs>(x, x, x), t = below(size, 1, size, W::all(1) / size);
     KME_UNROLL for (int round = 0; round < 2; ++round) t = t / (t.times_plus(t, 1).sqrt() + T(1));
     W angle = polynomial(t * t * T(-1), kSeries) * t * T(2);

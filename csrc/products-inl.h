@@ -41,8 +41,8 @@ KME_INLINE void multiply_blocks(const T* a, const T* b, int depth, int lanes, bo
       KME_UNROLL_4 for (int k = 0; k < depth; ++k, left += kDepthStep, right += kTile) {
         step.advance();
         KME_UNROLL for (int r = 0; r < kRows; ++r) {
-          KME_UNROLL for (int v = 0; v < kVectors; ++v)
-            sums[r][v] = step(sums[r][v], left[r * kRowStep], load(right + v * kLanes<T>));
+          KME_UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] =
+              step(sums[r][v], left[r * kRowStep], load(right + v * kLanes<T>));
         }
       }
       KME_UNROLL for (int r = 0; r < kRows; ++r) {

@@ -1,5 +1,6 @@
-"""Imports point down only."""
+"""Imports point down only, and never into the private modules of another package."""
 
+import ast
 import re
 from pathlib import Path
 
@@ -22,3 +23,18 @@ def test_imports_point_down():
         if BOTTOM_UP.index(imported) > BOTTOM_UP.index(path.relative_to(ROOT).parts[0].removesuffix(".py"))
     ]
     assert not upward
+
+
+def test_no_package_imports_the_private_modules_of_another():
+    """The root's own private modules, such as `_inputs`, belong to every package in it."""
+    trespasses = []
+    for path in ROOT.rglob("*.py"):
+        home = ("torchkme", *path.relative_to(ROOT).parts[:-1])
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("torchkme"):
+                for parts in [(*node.module.split("."), alias.name) for alias in node.names]:
+                    owners = [
+                        parts[:depth] for depth, part in enumerate(parts) if part.startswith("_") and part[1] != "_"
+                    ]
+                    trespasses += [(path.name, ".".join(parts)) for owner in owners if home[: len(owner)] != owner]
+    assert not trespasses

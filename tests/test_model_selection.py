@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from tests import oracle
-from torchkme.features.selection import _evidence, _leave_one_out, choose, observations
+from torchkme.features.tuning import _evidence, _leave_one_out, choose, observations
 from torchkme.kernels import Gaussian, Laplace, Linear
 from torchkme.nn import ConditionalIndependenceLoss, ConditionalMeanEmbedding, KernelRidge
 

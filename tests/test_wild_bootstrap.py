@@ -10,7 +10,7 @@ import torchkme as kme
 from benchmarks.studies.problems import metropolis, rejected, series
 from tests import oracle
 from tests.test_significance import assert_drawn_from, seeded
-from torchkme.features.selection import best_residuals
+from torchkme.features.tuning import best_residuals
 from torchkme.kernels import Delta, Energy, Gaussian, Laplace
 
 

@@ -8,8 +8,7 @@ from torch import Tensor
 from torchkme._out_of_core.rows import Rows, pooled_rows, spans
 from torchkme._text import is_text
 from torchkme.gram import projections, subsample_ranks, subsample_size
-from torchkme.kernels import Kernel, RadialKernel
-from torchkme.kernels._base import View, copied
+from torchkme.kernels import Kernel, RadialKernel, View, copied
 
 _COLUMN_ENTRIES = 2**24  # held at once, for a median of each feature
 

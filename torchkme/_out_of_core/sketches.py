@@ -17,7 +17,7 @@ from torchkme._text import check_not_text
 from torchkme.features import NystromFeatures, check_stationary, frequency_blocks, frequency_count, waves
 from torchkme.gram import fourier_sums
 from torchkme.kernels import Kernel
-from torchkme.kernels._arguments import check_resolved, frozen
+from torchkme.kernels.arguments import check_resolved, frozen
 
 _CPU_FEATURE_ELEMENTS = 2**20  # features held at once: within the cache, or enough to fill a GPU
 _DEVICE_FEATURE_ELEMENTS = 2**24

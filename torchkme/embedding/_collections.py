@@ -24,7 +24,7 @@ from torchkme.embedding._element import Element
 from torchkme.embedding._embedding import Embedding
 from torchkme.gram import centring_offsets
 from torchkme.kernels import Kernel
-from torchkme.kernels._arguments import kernel_or_default, resolved
+from torchkme.kernels.arguments import kernel_or_default, resolved
 from torchkme.solvers import dense_eigenpairs
 
 Distributions: TypeAlias = Embedding | Sequence[Element | ArrayLike] | Tensor

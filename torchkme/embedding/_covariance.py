@@ -9,9 +9,9 @@ from torchkme._inputs import ArrayLike, as_paired, as_weights, widest_dtype, wor
 from torchkme._numerics import safe_sqrt
 from torchkme.embedding._element import Element
 from torchkme.embedding._embedding import Embedding
-from torchkme.embedding._values import Observable, as_tensor_like, scalars_at
+from torchkme.embedding.values import Observable, as_tensor_like, scalars_at
 from torchkme.kernels import Kernel
-from torchkme.kernels._arguments import kernel_or_default
+from torchkme.kernels.arguments import kernel_or_default
 from torchkme.statistics import hsic
 
 _Self = TypeVar("_Self", bound="SecondMoment")

@@ -28,10 +28,10 @@ from torchkme._text import check_not_text, is_text
 from torchkme.embedding._element import Element
 from torchkme.embedding._fitness import selection_step
 from torchkme.embedding._herding import greedy_indices
-from torchkme.embedding._values import Observable, as_tensor_like, values_at, weighted_sum
+from torchkme.embedding.values import Observable, as_tensor_like, values_at, weighted_sum
 from torchkme.features import draws
 from torchkme.kernels import Delta, Kernel, TensorProduct
-from torchkme.kernels._arguments import kernel_or_default, resolved, with_constant_medians
+from torchkme.kernels.arguments import kernel_or_default, resolved, with_constant_medians
 
 _NO_MASS = 1e-5  # of the summed magnitudes of the weights
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchkme._inputs import to_widest
-from torchkme.embedding._values import Observable, scalars_at
+from torchkme.embedding.values import Observable, scalars_at
 
 
 class Step(NamedTuple):

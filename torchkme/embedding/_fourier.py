@@ -10,7 +10,7 @@ from torchkme._inputs import ArrayLike, Randomness, as_comparable, widest_dtype
 from torchkme._numerics import precise_matmul
 from torchkme._text import check_not_text
 from torchkme.embedding._embedding import Embedding, check_embedding
-from torchkme.embedding._values import as_tensor_like
+from torchkme.embedding.values import as_tensor_like
 from torchkme.features import frequency_count, sample_frequencies, waves
 from torchkme.gram import fourier_sums
 

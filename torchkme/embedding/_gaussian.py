@@ -15,10 +15,9 @@ from torchkme._inputs import ArrayLike, as_comparable, as_tensor, widest_dtype, 
 from torchkme._numerics import clamp_rounding
 from torchkme.embedding._element import Element
 from torchkme.embedding._embedding import Embedding, Herd
-from torchkme.embedding._values import as_tensor_like
+from torchkme.embedding.values import as_tensor_like
 from torchkme.gram import LazyGram, Total
-from torchkme.kernels import Gaussian
-from torchkme.kernels._radial import gaussian_gram
+from torchkme.kernels import Gaussian, gaussian_gram
 
 _Summand = TypeVar("_Summand", Tensor, Total, LazyGram)
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from torchkme._inputs import ArrayLike, check_finite, to_widest, working_dtype
 from torchkme.embedding._embedding import Embedding, check_embedding
 from torchkme.embedding._fitness import Step, deviations, probabilities, selection_step, tilted
-from torchkme.embedding._values import Observable, as_tensor_like, scalars_at, values_at, weighted_sum
+from torchkme.embedding.values import Observable, as_tensor_like, scalars_at, values_at, weighted_sum
 
 _ATOMS_AT_ONCE = 2**15  # whose float64 copies stay in cache
 _Change = TypeVar("_Change", Tensor, Embedding)

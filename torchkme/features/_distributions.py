@@ -19,7 +19,7 @@ from torchkme._progress import Advance, progress_bar
 from torchkme._text import check_not_text, is_text
 from torchkme.features._function import Function
 from torchkme.features._held_out import SmallRegression
-from torchkme.features.selection import choose, is_default, label_numbers, observations
+from torchkme.features.tuning import choose, is_default, label_numbers, observations
 from torchkme.gram import spread_rows
 from torchkme.kernels import Delta, Kernel
 
@@ -95,7 +95,7 @@ def conditional_distribution(
     """Of the (n, e) outputs y given x. Outputs with few distinct values are labels, whatever the caller says.
 
     Args:
-        kernel: From which the regressions choose theirs; see :func:`~torchkme.features.selection.choose`.
+        kernel: From which the regressions choose theirs; see :func:`~torchkme.features.tuning.choose`.
         similarity: A resolved kernel, which says what a query's neighbours are.
         x: (n, d).
         y: (n, e).

@@ -26,7 +26,7 @@ from torchkme._text import check_not_text
 from torchkme.features._waves import waves
 from torchkme.gram import Profile, Term, decode
 from torchkme.kernels import Kernel, Multiple, Product, RadialKernel, Sum
-from torchkme.kernels._arguments import check_resolved
+from torchkme.kernels.arguments import check_resolved
 
 # By family: draws of the precision at rate 1.
 _PRECISIONS: dict[str, Callable[[np.random.Generator, float, int], np.ndarray]] = {

@@ -12,7 +12,7 @@ from torchkme._inputs import ArrayLike, as_paired, as_tensor, check_finite, work
 from torchkme._state import reusable
 from torchkme.features._function import Function
 from torchkme.kernels import Kernel
-from torchkme.kernels._arguments import resolved
+from torchkme.kernels.arguments import resolved
 from torchkme.solvers import LandmarkBasis, NormalEquations, Nystrom, pays_to_iterate, solve_directly, solve_iteratively
 
 

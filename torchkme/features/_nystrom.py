@@ -10,7 +10,7 @@ from torchkme._inputs import ArrayLike, Randomness, check_count, check_finite, c
 from torchkme._state import Saved, Stateful, check_shapes, off_meta
 from torchkme.gram import LazyGram
 from torchkme.kernels import Kernel
-from torchkme.kernels._arguments import check_fitted_kernel, check_frozen, frozen, kernel_or_default, kernel_to_restore
+from torchkme.kernels.arguments import check_fitted_kernel, check_frozen, frozen, kernel_or_default, kernel_to_restore
 from torchkme.solvers import principal_axes
 
 

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from torchkme._autograd import carries_gradient
 from torchkme._inputs import as_sample
-from torchkme.kernels._arguments import kernel_or_default
 from torchkme.kernels._bandwidth import RadialKernel
 from torchkme.kernels._base import Blocks, Kernel, Pool, View, blocks_of
+from torchkme.kernels.arguments import kernel_or_default
 
 
 class Deep(Kernel):

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from torchkme._inputs import check_count
 from torchkme.gram import multiplied
-from torchkme.kernels._arguments import kernel_or_default
 from torchkme.kernels._bandwidth import RadialKernel
 from torchkme.kernels._base import Blocks, Kernel, Pool, View, _Pair, blocks_of
+from torchkme.kernels.arguments import kernel_or_default
 
 
 class TensorProduct(_Pair):

@@ -14,7 +14,7 @@ from torchkme._columns import named_copy
 from torchkme._inputs import ArrayLike, as_paired, as_tensor, as_weights, beside, check_finite, to_widest
 from torchkme._state import Saved, Stateful, check_shapes, reusable
 from torchkme.kernels import Kernel
-from torchkme.kernels._arguments import as_of_now, check_fitted_kernel, check_frozen, frozen, kernel_to_restore
+from torchkme.kernels.arguments import as_of_now, check_fitted_kernel, check_frozen, frozen, kernel_to_restore
 
 _Value = TypeVar("_Value")
 _COPIED_TOO_EARLY = "A copy that was made before the fit, such as an AveragedModel, needs load_state_dict."

@@ -17,7 +17,7 @@ from torchkme._out_of_core.rows import spans
 from torchkme.features import pivoted_cholesky
 from torchkme.gram import LazyGram, spread_rows
 from torchkme.kernels import Kernel, RadialKernel
-from torchkme.kernels._arguments import kernel_or_default
+from torchkme.kernels.arguments import kernel_or_default
 from torchkme.solvers import LandmarkBasis
 
 _EPS = torch.finfo(torch.float64).eps

@@ -15,7 +15,7 @@ from torchkme._text import is_text
 from torchkme.features import is_stationary
 from torchkme.gram import median_distance, spread_rows
 from torchkme.kernels import Delta, Gaussian, Kernel
-from torchkme.kernels._arguments import kernel_or_default
+from torchkme.kernels.arguments import kernel_or_default
 
 _UNIT_ROWS, _DISTANCE_ROWS = 1024, 320
 _OUTLYING = 20  # in median deviations; a value further out counts as that far in its column's unit

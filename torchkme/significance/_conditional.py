@@ -17,10 +17,10 @@ from torchkme._inputs import (
 from torchkme._out_of_core.rows import Rows
 from torchkme._progress import part_of, progress_bar
 from torchkme._text import is_text
-from torchkme.features.selection import best_residuals, target_features
+from torchkme.features.tuning import best_residuals, target_features
 from torchkme.gram import LazyGram
 from torchkme.kernels import Gaussian, Kernel, Linear
-from torchkme.kernels._arguments import resolved, solvable
+from torchkme.kernels.arguments import resolved, solvable
 from torchkme.significance._candidates import warn_if_blind
 from torchkme.significance._independence import independence_test
 from torchkme.significance._result import Null, PermutationResult, bandwidth_of, ranked

@@ -7,12 +7,12 @@ from torchkme._out_of_core.rows import Rows
 from torchkme._progress import progress_bar
 from torchkme.gram import median_distance
 from torchkme.kernels import InverseMultiquadric, Kernel, stein_gram
-from torchkme.kernels._arguments import check_order, kernel_or_default, resolved
+from torchkme.kernels.arguments import check_order, kernel_or_default, resolved
 from torchkme.significance._candidates import column_units, random_points, warn_if_blind
 from torchkme.significance._result import Null, PermutationResult, bandwidth_of, ranked
 from torchkme.significance._serial import check_block, dependence_of
 from torchkme.significance._signs import signed_block_and_gap, signed_draws
-from torchkme.statistics._ksd import PointFunction, points_and_scores
+from torchkme.statistics import PointFunction, points_and_scores
 
 _SCALES = (1.0, 0.25)  # of the median; the kernel's heavy tails cover what lies between and beyond
 

@@ -12,7 +12,7 @@ from torchkme._out_of_core.medians import resolved_in_parts
 from torchkme._out_of_core.rows import Rows, check_alike, spans
 from torchkme._progress import Advance, progress_bar
 from torchkme.kernels import Kernel
-from torchkme.kernels._arguments import resolved
+from torchkme.kernels.arguments import resolved
 from torchkme.significance._alignment import cheapest_alignment
 from torchkme.significance._candidates import Candidates, given_kernel, ladder_for, warn_if_blind
 from torchkme.significance._result import Null, PermutationResult, bandwidth_of, epsilon, ranked

@@ -13,7 +13,7 @@ from torchkme._progress import Advance, part_of, progress_bar
 from torchkme.features import is_stationary
 from torchkme.gram import LazyGram
 from torchkme.kernels import Kernel, RadialKernel
-from torchkme.kernels._arguments import resolved
+from torchkme.kernels.arguments import resolved
 from torchkme.significance._blocks import block_and_gap, block_mmd_draws, block_splits, sides_for
 from torchkme.significance._candidates import Candidates, given_kernel, ladder_for, warn_if_blind
 from torchkme.significance._result import WORST_ROUNDING, Null, PermutationResult, bandwidth_of, epsilon, ranked

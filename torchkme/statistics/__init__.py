@@ -3,11 +3,12 @@
 from torchkme.statistics._cka_matrix import alignments, cka_matrix, layer_products, named_layers
 from torchkme.statistics._dhsic import dhsic
 from torchkme.statistics._hsic import cka, hsic
-from torchkme.statistics._ksd import ksd2
+from torchkme.statistics._ksd import PointFunction, ksd2, points_and_scores, score_of
 from torchkme.statistics._mmd import mmd, mmd2
 from torchkme.statistics._power import mmd_power
 
 __all__ = [
+    "PointFunction",
     "alignments",
     "cka",
     "cka_matrix",
@@ -19,4 +20,6 @@ __all__ = [
     "mmd2",
     "mmd_power",
     "named_layers",
+    "points_and_scores",
+    "score_of",
 ]

@@ -8,7 +8,7 @@ from torch import Tensor
 from torchkme._inputs import ArrayLike, as_all_paired, as_sample, working_dtype
 from torchkme.gram import Group, InnerProducts, centred_products, reducer_for
 from torchkme.kernels import Kernel, RadialKernel
-from torchkme.kernels._arguments import kernel_or_default
+from torchkme.kernels.arguments import kernel_or_default
 
 
 def cka_matrix(

@@ -11,7 +11,7 @@ from torch import Tensor
 from torchkme._inputs import ArrayLike, as_all_paired
 from torchkme.gram import Group, LazyGram, fused, reducer_for
 from torchkme.kernels import Kernel
-from torchkme.kernels._arguments import kernel_or_default
+from torchkme.kernels.arguments import kernel_or_default
 from torchkme.statistics._hsic import hsic
 
 # Float32 takes a sweep for each pair of variables, and more steps than a small batch can repay.

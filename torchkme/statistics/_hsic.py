@@ -6,7 +6,7 @@ from torch import Tensor
 from torchkme._inputs import ArrayLike, as_paired, as_weights
 from torchkme.gram import Group, LazyGram, Total, for_differences, fused, reducer_for
 from torchkme.kernels import Kernel
-from torchkme.kernels._arguments import kernel_or_default
+from torchkme.kernels.arguments import kernel_or_default
 
 
 @fused

@@ -11,7 +11,7 @@ from torchkme._columns import Columns, columns_of, in_order
 from torchkme._inputs import ArrayLike, as_floating, as_sample, as_tensor, on_one_device
 from torchkme.gram import Group, reducer_for
 from torchkme.kernels import Kernel, stein_gram
-from torchkme.kernels._arguments import check_order, kernel_or_default
+from torchkme.kernels.arguments import check_order, kernel_or_default
 
 PointFunction: TypeAlias = Callable[[Tensor], Tensor]
 

@@ -7,7 +7,7 @@ from torchkme._inputs import ArrayLike, as_comparable, as_weights
 from torchkme._numerics import safe_sqrt
 from torchkme.gram import Group, LazyGram, Total, for_differences, fused, reducer_for
 from torchkme.kernels import Kernel
-from torchkme.kernels._arguments import kernel_or_default
+from torchkme.kernels.arguments import kernel_or_default
 from torchkme.statistics._groups import grouped_mmd2
 
 

@@ -5,7 +5,7 @@ from torch import Tensor
 from torchkme._inputs import ArrayLike, as_comparable, as_paired
 from torchkme.gram import Group, LazyGram, for_differences, fused, reducer_for
 from torchkme.kernels import Kernel
-from torchkme.kernels._arguments import kernel_or_default
+from torchkme.kernels.arguments import kernel_or_default
 
 _VARIANCE_FLOOR = 1e-8
 

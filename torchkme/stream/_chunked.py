@@ -13,7 +13,7 @@ from torchkme._out_of_core.rows import Rows, check_alike, spans
 from torchkme._progress import progress_bar
 from torchkme.gram import LOCAL, Group, LazyGram, centring_offsets, reducer_for
 from torchkme.kernels import Kernel
-from torchkme.kernels._arguments import frozen, kernel_or_default
+from torchkme.kernels.arguments import frozen, kernel_or_default
 
 _MOST_CPU_ROWS, _MOST_DEVICE_ROWS = 2**15, 2**18  # a pair of chunks then takes about a second or less
 

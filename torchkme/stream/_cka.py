@@ -11,7 +11,7 @@ from torchkme._inputs import ArrayLike, as_all_paired, as_sample, check_finite
 from torchkme._state import DamagedState
 from torchkme.gram import InnerProducts
 from torchkme.kernels import Kernel
-from torchkme.kernels._arguments import frozen, kernel_or_default
+from torchkme.kernels.arguments import frozen, kernel_or_default
 from torchkme.statistics import alignments, layer_products, named_layers
 from torchkme.stream._stream import Stream
 

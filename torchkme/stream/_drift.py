@@ -16,7 +16,7 @@ from torchkme._progress import progress_bar
 from torchkme._state import LocalState, Saved, check_shapes, off_meta
 from torchkme._text import is_text
 from torchkme.kernels import Kernel
-from torchkme.kernels._arguments import check_fitted_kernel, check_frozen, frozen, kernel_or_default, kernel_to_restore
+from torchkme.kernels.arguments import check_fitted_kernel, check_frozen, frozen, kernel_or_default, kernel_to_restore
 from torchkme.significance import (
     Candidates,
     Ladder,

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from torchkme._inputs import ArrayLike, as_all_paired, as_comparable, as_sample, beside, check_count, working_dtype
 from torchkme._numerics import with_bad_rows
-from torchkme.features.selection import choose, is_default, target_features
+from torchkme.features.tuning import choose, is_default, target_features
 from torchkme.gram import Group, LazyGram, Total, fused, reducer_for
 from torchkme.kernels import Kernel
-from torchkme.kernels._arguments import resolved, solvable
+from torchkme.kernels.arguments import resolved, solvable
 from torchkme.nn._fitted import FittedModule, State, ridge_or_rule
 from torchkme.nn.operators import KernelRidge
 from torchkme.solvers import Nystrom, Solver

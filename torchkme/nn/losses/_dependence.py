@@ -9,7 +9,7 @@ from torchkme._inputs import ArrayLike
 from torchkme._state import Stateful
 from torchkme.gram import Group
 from torchkme.kernels import Kernel
-from torchkme.kernels._arguments import kernel_or_default
+from torchkme.kernels.arguments import kernel_or_default
 from torchkme.statistics import cka, dhsic, hsic
 
 

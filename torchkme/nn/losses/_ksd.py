@@ -8,8 +8,8 @@ from torchkme._inputs import ArrayLike
 from torchkme._state import Stateful
 from torchkme.gram import Group
 from torchkme.kernels import Kernel
-from torchkme.kernels._arguments import kernel_or_default
-from torchkme.statistics._ksd import PointFunction, ksd2, score_of
+from torchkme.kernels.arguments import kernel_or_default
+from torchkme.statistics import PointFunction, ksd2, score_of
 
 
 class KSDLoss(Stateful):

@@ -13,7 +13,7 @@ from torchkme.embedding import Embedding
 from torchkme.features import compressed_from, compressed_on
 from torchkme.gram import Group, LazyGram, Reducer, Total, fused, reducer_for
 from torchkme.kernels import Kernel, encoded_in_batches, has_encoder, without_encoders
-from torchkme.kernels._arguments import default_kernel, frozen, kernel_or_default, resolved
+from torchkme.kernels.arguments import default_kernel, frozen, kernel_or_default, resolved
 from torchkme.nn._fitted import FittedModule, State
 from torchkme.statistics import mmd2
 

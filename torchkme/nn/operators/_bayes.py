@@ -14,10 +14,10 @@ from torch import Tensor
 
 from torchkme._inputs import ArrayLike, Randomness, as_sample, check_finite, check_fits, working_dtype
 from torchkme.embedding import Embedding
-from torchkme.embedding._values import Observable, scalars_at, values_at, weighted_sum
+from torchkme.embedding.values import Observable, scalars_at, values_at, weighted_sum
 from torchkme.features import as_query, cross_gram
 from torchkme.kernels import Kernel
-from torchkme.kernels._arguments import solvable
+from torchkme.kernels.arguments import solvable
 from torchkme.nn.operators._conditional import Conditional
 from torchkme.nn.operators._updating import (
     BayesLayer,

@@ -22,7 +22,7 @@ from torchkme._inputs import (
 )
 from torchkme._text import check_not_text, is_text
 from torchkme.embedding import Embedding, joint
-from torchkme.embedding._values import Observable, values_at
+from torchkme.embedding.values import Observable, values_at
 from torchkme.features import (
     Atoms,
     Distribution,
@@ -33,9 +33,9 @@ from torchkme.features import (
     conditional_distribution,
     cross_gram,
 )
-from torchkme.features.selection import is_default, spreads
+from torchkme.features.tuning import is_default, spreads
 from torchkme.kernels import Delta, Gaussian, Kernel
-from torchkme.kernels._arguments import default_kernel, kernel_or_default, resolved, solvable
+from torchkme.kernels.arguments import default_kernel, kernel_or_default, resolved, solvable
 from torchkme.nn._fitted import State, as_scalar
 from torchkme.nn.operators._regression import ExactRegression, for_gradients
 from torchkme.nn.operators._ridge import Ridge, RidgeLayer

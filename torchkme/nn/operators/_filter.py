@@ -10,9 +10,9 @@ from torchkme._columns import columns_of, named
 from torchkme._inputs import ArrayLike, as_comparable, as_paired, check_finite, check_fits, to_widest, working_dtype
 from torchkme.embedding import Embedding
 from torchkme.features import as_query, cross_gram, with_moments
-from torchkme.features.selection import choose, is_default
+from torchkme.features.tuning import choose, is_default
 from torchkme.kernels import Kernel, RadialKernel
-from torchkme.kernels._arguments import solvable
+from torchkme.kernels.arguments import solvable
 from torchkme.nn._fitted import as_scalar
 from torchkme.nn.operators._koopman_pairs import Trajectories, as_trajectories
 from torchkme.nn.operators._updating import (

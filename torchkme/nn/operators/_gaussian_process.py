@@ -23,10 +23,10 @@ from torchkme._inputs import (
 from torchkme._progress import progress_bar
 from torchkme._state import Saved, check_shapes
 from torchkme.features import as_query, cross_gram
-from torchkme.features.selection import choose, is_default
+from torchkme.features.tuning import choose, is_default
 from torchkme.gram import LazyGram
 from torchkme.kernels import Kernel, Multiple
-from torchkme.kernels._arguments import as_of_now, resolved, solvable
+from torchkme.kernels.arguments import as_of_now, resolved, solvable
 from torchkme.nn._fitted import FittedModule, as_row_weights, as_scalar, check_ridge
 from torchkme.nn.operators._regression import ExactRegression, FunctionState, for_gradients
 from torchkme.solvers import ConvergenceError, QuadraticForms, Solver, exact_solver, log_determinant

@@ -16,12 +16,12 @@ from torchkme._inputs import (
     working_dtype,
 )
 from torchkme.embedding import Embedding
-from torchkme.embedding._values import Observable, values_at
+from torchkme.embedding.values import Observable, values_at
 from torchkme.features import FiniteEstimate, GramEstimate, Transitions, as_query, cross_gram, finite_estimate
-from torchkme.features.selection import choose_on_held_out_time, is_default, vamp2
+from torchkme.features.tuning import choose_on_held_out_time, is_default, vamp2
 from torchkme.gram import spread_rows
 from torchkme.kernels import Kernel
-from torchkme.kernels._arguments import resolved, solvable
+from torchkme.kernels.arguments import resolved, solvable
 from torchkme.nn._fitted import FittedModule, State, as_scalar, check_ridge
 from torchkme.nn.operators._koopman_pairs import Trajectories, as_pairs
 from torchkme.solvers import DENSE_ROWS, Cholesky, Nystrom, Solver, exact_solver

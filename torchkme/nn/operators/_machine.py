@@ -14,9 +14,9 @@ from torchkme._progress import progress_bar
 from torchkme._state import reusable
 from torchkme.embedding import Embedding
 from torchkme.features import Function
-from torchkme.features.selection import choose_for_loss, is_default
+from torchkme.features.tuning import choose_for_loss, is_default
 from torchkme.kernels import Kernel
-from torchkme.kernels._arguments import resolved, solvable
+from torchkme.kernels.arguments import resolved, solvable
 from torchkme.nn._fitted import FittedModule, as_row_weights, as_scalar, ridge_or_rule
 from torchkme.nn.operators._regression import for_gradients
 from torchkme.nn.operators._ridge import RidgeState

@@ -14,7 +14,7 @@ from torchkme.embedding import Embedding
 from torchkme.features import Function
 from torchkme.gram import LazyGram
 from torchkme.kernels import Kernel, RadialKernel, has_encoder
-from torchkme.kernels._arguments import with_wide_settings
+from torchkme.kernels.arguments import with_wide_settings
 from torchkme.nn._fitted import State
 from torchkme.solvers import RidgeSystem, Solver
 

@@ -9,9 +9,9 @@ from torchkme._autograd import differentiating
 from torchkme._inputs import ArrayLike, working_dtype
 from torchkme.embedding import Embedding
 from torchkme.features import LandmarkRegression, fit_chunks
-from torchkme.features.selection import choose, choose_on_grid, is_default
+from torchkme.features.tuning import choose, choose_on_grid, is_default
 from torchkme.kernels import Kernel
-from torchkme.kernels._arguments import check_resolved, resolved, solvable
+from torchkme.kernels.arguments import check_resolved, resolved, solvable
 from torchkme.nn._fitted import FittedModule, State, as_row_weights, as_scalar, ridge_or_rule
 from torchkme.nn.operators._regression import ExactRegression, FunctionState, for_gradients
 from torchkme.solvers import Nystrom, Solver, exact_solver

@@ -19,9 +19,9 @@ from torchkme.features import (
     thin_factor,
     with_moments,
 )
-from torchkme.features.selection import choose, is_default
+from torchkme.features.tuning import choose, is_default
 from torchkme.kernels import Gaussian, Kernel
-from torchkme.kernels._arguments import resolved
+from torchkme.kernels.arguments import resolved
 from torchkme.nn._fitted import FittedModule, State, as_scalar, check_ridge
 from torchkme.nn.operators._regression import ExactRegression
 from torchkme.solvers import Automatic, Solver, exact_solver

@@ -12,13 +12,13 @@ from torchkme._numerics import safe_sqrt
 from torchkme._progress import progress_bar
 from torchkme._state import reusable
 from torchkme.features._cholesky import pivoted_cholesky
-from torchkme.features.selection._bandwidths import Stretchable, by_columns, by_medians, is_default_on_numbers
-from torchkme.features.selection._evidence import Memory, Sites, left_out_errors
-from torchkme.features.selection._observations import Observations, moves_slowly, observations
-from torchkme.features.selection._search import MOST_SITES, Model, search, subsample
+from torchkme.features.tuning._bandwidths import Stretchable, by_columns, by_medians, is_default_on_numbers
+from torchkme.features.tuning._evidence import Memory, Sites, left_out_errors
+from torchkme.features.tuning._observations import Observations, moves_slowly, observations
+from torchkme.features.tuning._search import MOST_SITES, Model, search, subsample
 from torchkme.gram import spread_rows
 from torchkme.kernels import Kernel
-from torchkme.kernels._arguments import frozen, resolved
+from torchkme.kernels.arguments import frozen, resolved
 
 _MOST_MEMBERS = 20_000  # the observations that are read, where many share each input
 _OUTPUT_RANK = 128

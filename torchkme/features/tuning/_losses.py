@@ -16,12 +16,12 @@ from torchkme._columns import columns_of, named
 from torchkme._inputs import to_widest
 from torchkme._progress import progress_bar
 from torchkme._state import reusable
-from torchkme.features.selection._bandwidths import Stretchable, by_medians
-from torchkme.features.selection._choice import choose, least_shift
-from torchkme.features.selection._observations import observations
+from torchkme.features.tuning._bandwidths import Stretchable, by_medians
+from torchkme.features.tuning._choice import choose, least_shift
+from torchkme.features.tuning._observations import observations
 from torchkme.gram import LazyGram, spread_rows
 from torchkme.kernels import Kernel
-from torchkme.kernels._arguments import frozen
+from torchkme.kernels.arguments import frozen
 from torchkme.solvers import Cholesky, ConvergenceError, Loss, Newton, shifted_cholesky
 
 _ROWS = 800

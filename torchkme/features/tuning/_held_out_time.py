@@ -12,11 +12,11 @@ from torchkme._progress import progress_bar
 from torchkme._text import is_text
 from torchkme.features._cholesky import pivoted_cholesky
 from torchkme.features._transfer import Transitions, spanning_tolerance
-from torchkme.features.selection._bandwidths import Stretchable, by_columns, by_medians, is_default_on_numbers, spreads
-from torchkme.features.selection._vamp import LaggedMoments, held_out_scores
+from torchkme.features.tuning._bandwidths import Stretchable, by_columns, by_medians, is_default_on_numbers, spreads
+from torchkme.features.tuning._vamp import LaggedMoments, held_out_scores
 from torchkme.gram import spread_rows
 from torchkme.kernels import Kernel
-from torchkme.kernels._arguments import frozen, resolved
+from torchkme.kernels.arguments import frozen, resolved
 from torchkme.solvers import LandmarkBasis, PivotedCholesky
 
 _MODES = 4  # that are scored, with the constant

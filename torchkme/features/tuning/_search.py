@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from torchkme._progress import Advance
-from torchkme.features.selection._bandwidths import Stretchable
-from torchkme.features.selection._descent import Minimum, minimise
-from torchkme.features.selection._evidence import Memory, Sites, covariance, fit_and_volume, is_white, left_out_errors
+from torchkme.features.tuning._bandwidths import Stretchable
+from torchkme.features.tuning._descent import Minimum, minimise
+from torchkme.features.tuning._evidence import Memory, Sites, covariance, fit_and_volume, is_white, left_out_errors
 from torchkme.gram import spread_rows
 
 MOST_SITES = 1500

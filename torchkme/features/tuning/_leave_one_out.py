@@ -12,11 +12,11 @@ from torch import Tensor
 
 from torchkme._inputs import check_finite
 from torchkme.features._cholesky import PivotedCholesky, pivoted_cholesky
-from torchkme.features.selection._bandwidths import by_medians
-from torchkme.features.selection._observations import observations
+from torchkme.features.tuning._bandwidths import by_medians
+from torchkme.features.tuning._observations import observations
 from torchkme.gram import LazyGram, spread_rows
 from torchkme.kernels import Kernel
-from torchkme.kernels._arguments import resolved
+from torchkme.kernels.arguments import resolved
 
 _ROWS = 1000  # the decompositions take cubic time
 _STRETCHES = (1.0, 0.5, 0.25, 2.0)  # of the median; a tie goes to the first
