@@ -3,7 +3,8 @@
 // A point touches a block of nodes. Its last axis lies along the vector lanes, the one before along the rows of a
 // plane, and any others number the planes.
 
-constexpr int kLongestRun = 32;  // of points in one cell whose splines are held at once
+constexpr int kLongestRun = 48;  // of points in one cell whose splines are held at once
+constexpr int kPointsAtOnce = 8;
 constexpr std::int64_t kFewestPlaced = 1 << 11, kMostPlaced = 1 << 16, kCachedNodes = 1 << 16;
 constexpr double kWorkPerThread = 2e5, kLongestTask = 2e9;  // in nodes touched
 
@@ -13,6 +14,7 @@ class GridBlocks {
   static constexpr int kRows = kAxes > 1 ? kOrder : 1, kRowsAtOnce = std::min(kRows, 8);
   static constexpr int kOuterAxes = std::max(kAxes - 2, 0), kRowAxis = kOuterAxes, kLaneAxis = kAxes - 1;
   static constexpr int kPlanes = kOuterAxes == 0 ? 1 : kOuterAxes == 1 ? kOrder : kOrder * kOrder;
+  static constexpr int kPlanesAtOnce = kPlanes > 1 && KME_VECTOR_BYTES == 64 ? 2 : 1;  // with 32 registers
   using Stencil = double[kAxes][kOrder];
 
   GridBlocks(const GridCall& call, std::int64_t batch, std::int64_t first, std::int64_t last, Scratch& scratch)
@@ -22,7 +24,8 @@ class GridBlocks {
         first_(first),
         last_(last),
         step_(std::min(last - first, std::clamp(4 * call.grids.width, kFewestPlaced, kMostPlaced))),
-        placed_(call, step_, scratch) {}
+        placed_(call, step_, scratch),
+        block_(scratch.take<double>(kPlanes * kRows * kOrder)) {}
 
   void spread(double* grids) {
     for (; first_ < last_; first_ += step_) {
@@ -39,7 +42,7 @@ class GridBlocks {
       const int count = std::min(step_, last_ - first_);
       placed_.place(batch_, first_, count);
       if (kAxes > 2 || call_.grids.rows * call_.grids.width > kCachedNodes) placed_.sort();
-      for (int rank = 0; rank < count; ++rank) gather_point<kSlopes>(rank);
+      for (int rank = 0; rank < count;) rank = gather_run<kSlopes>(rank, count);
     }
   }
 
@@ -80,50 +83,89 @@ class GridBlocks {
     }
     for (std::int64_t column = 0; column < call_.grids.rows; ++column) {
       for (int p = 0; p < length; ++p) weights[p] = weight(placed_.point(rank + p), column);
-      for (int plane = 0; plane < kPlanes; ++plane) {
-        add_to_plane(splines, weights, length, plane, grids + column * call_.grids.width + cell + offset_of(plane));
+      for (int plane = 0; plane < kPlanes; plane += kPlanesAtOnce) {
+        add_to_planes(splines, weights, length, plane, grids + column * call_.grids.width + cell);
       }
     }
     return rank + length;
   }
 
-  KME_INLINE void add_to_plane(const Stencil* splines, const double* weights, int length, int plane,
-                               double* corner) const {
+  KME_INLINE void add_to_planes(const Stencil* splines, const double* weights, int length, int first_plane,
+                                double* corner) const {
     for (int first_row = 0; first_row < kRows; first_row += kRowsAtOnce) {
       for (int lane = 0; lane < kOrder; lane += kDoubles) {
-        Doubles sums[kRowsAtOnce] = {};
+        Doubles sums[kPlanesAtOnce][kRowsAtOnce] = {};
         for (int p = 0; p < length; ++p) {
-          double outer = weights[p];
-          KME_UNROLL for (int axis = 0; axis < kOuterAxes; ++axis) outer *= splines[p][axis][node_of(plane, axis)];
-          const Doubles along = load(splines[p][kLaneAxis] + lane) * outer;
-          KME_UNROLL for (int r = 0; r < kRowsAtOnce; ++r) {
-            sums[r] += kAxes > 1 ? along * splines[p][kRowAxis][first_row + r] : along;
+          const Doubles weighted = load(splines[p][kLaneAxis] + lane) * weights[p];
+          KME_UNROLL for (int k = 0; k < kPlanesAtOnce; ++k) {
+            Doubles along = weighted;
+            KME_UNROLL for (int axis = 0; axis < kOuterAxes; ++axis) along *=
+                splines[p][axis][node_of(first_plane + k, axis)];
+            KME_UNROLL for (int r = 0; r < kRowsAtOnce; ++r) {
+              sums[k][r] += kAxes > 1 ? along * splines[p][kRowAxis][first_row + r] : along;
+            }
           }
         }
-        KME_UNROLL for (int r = 0; r < kRowsAtOnce; ++r) {
-          double* target = corner + (first_row + r) * strides_[kRowAxis] + lane;
-          store(target, load(target) + sums[r]);
+        KME_UNROLL for (int k = 0; k < kPlanesAtOnce; ++k) {
+          KME_UNROLL for (int r = 0; r < kRowsAtOnce; ++r) {
+            double* target = corner + offset_of(first_plane + k) + (first_row + r) * strides_[kRowAxis] + lane;
+            store(target, load(target) + sums[k][r]);
+          }
         }
       }
     }
   }
 
+  // A few points at a time, so that each step has several in flight. Returns the rank after the last one read.
   template <bool kSlopes>
-  KME_INLINE void gather_point(int rank) const {
+  KME_INLINE int gather_run(int rank, int count) const {
+    const std::int64_t cell = placed_.cell(rank);
+    int end = rank + 1;
+    if (kAxes > 2 && call_.grids.rows == 1 && cell < call_.grids.width) {
+      while (end < count && placed_.cell(end) == cell) ++end;
+    }
+    const bool is_copied = end - rank > 2;  // the grid's own rows straddle two cache lines
+    if (is_copied) copy_block(call_.grids.row<const double>(batch_) + cell);
+    if (kAxes <= 2) end = std::min(count, rank + kPointsAtOnce);
+    for (; rank < end; rank += kPointsAtOnce) {
+      alignas(64) Stencil spline[kPointsAtOnce], slope[kPointsAtOnce];
+      const int length = std::min(kPointsAtOnce, end - rank);
+      for (int p = 0; p < length; ++p) {
+        KME_UNROLL for (int axis = 0; axis < kAxes; ++axis) {
+          const double fraction = placed_.fraction(axis, placed_.point(rank + p));
+          write_spline<kOrder>(fraction, spline[p][axis]);
+          if (kSlopes) write_spline<kOrder, true>(fraction, slope[p][axis]);
+        }
+      }
+      for (int p = 0; p < length; ++p) {
+        if (kAxes > 2 && is_copied) {
+          gather_point<kSlopes, (kAxes > 2)>(rank + p, spline[p], slope[p]);
+        } else {
+          gather_point<kSlopes, false>(rank + p, spline[p], slope[p]);
+        }
+      }
+    }
+    return end;
+  }
+
+  void copy_block(const double* corner) const {
+    for (int row = 0; row < kPlanes * kRows; ++row) {
+      const double* source = corner + offset_of(row / kRows) + row % kRows * strides_[kRowAxis];
+      KME_UNROLL for (int lane = 0; lane < kOrder; lane += kDoubles)
+          store(block_ + row * kOrder + lane, load(source + lane));
+    }
+  }
+
+  template <bool kSlopes, bool kCopied>
+  KME_INLINE void gather_point(int rank, const Stencil& spline, const Stencil& slope) const {
     const std::int64_t cell = placed_.cell(rank);
     const std::uint32_t point = placed_.point(rank);
-    alignas(64) Stencil spline, slope;
-    KME_UNROLL for (int axis = 0; axis < kAxes; ++axis) {
-      write_spline<kOrder>(placed_.fraction(axis, point), spline[axis]);
-      if (kSlopes) write_spline<kOrder, true>(placed_.fraction(axis, point), slope[axis]);
-    }
-    const bool is_on_grid = cell < call_.grids.width;
     Doubles gradient[kAxes] = {};
     for (std::int64_t column = 0; column < call_.grids.rows; ++column) {
       Doubles value = {};
-      if (is_on_grid) {
-        const double* corner = call_.grids.row<const double>(batch_, column) + cell;
-        value = contract<kSlopes>(corner, spline, slope, kSlopes ? weight(point, column) : 1, gradient);
+      if (cell < call_.grids.width) {
+        const double* corner = kCopied ? block_ : call_.grids.row<const double>(batch_, column) + cell;
+        value = contract<kSlopes, kCopied>(corner, spline, slope, kSlopes ? weight(point, column) : 1, gradient);
       }
       if (call_.values.address) write(call_.values, point, column, add_lanes(value));
     }
@@ -133,16 +175,17 @@ class GridBlocks {
   }
 
   // The field at a point, and `factor` times its gradient, each still to be summed over the lanes.
-  template <bool kSlopes>
+  template <bool kSlopes, bool kCopied>
   KME_INLINE Doubles contract(const double* corner, const Stencil& spline, const Stencil& slope, double factor,
                               Doubles* gradient) const {
     Doubles value = {};
+    const std::int64_t row_step = kCopied ? kOrder : strides_[kRowAxis];
     for (int lane = 0; lane < kOrder; lane += kDoubles) {
       Doubles level = {}, rise[kAxes] = {};
-      for (int plane = 0; plane < kPlanes; ++plane) {
-        const double* row = corner + offset_of(plane) + lane;
+      KME_UNROLL_4 for (int plane = 0; plane < kPlanes; ++plane) {
+        const double* row = corner + (kCopied ? plane * kRows * kOrder : offset_of(plane)) + lane;
         Doubles flat = kAxes > 1 ? Doubles{} : load(row), sloped = {};
-        KME_UNROLL for (int r = 0; kAxes > 1 && r < kRows; ++r, row += strides_[kRowAxis]) {
+        KME_UNROLL for (int r = 0; kAxes > 1 && r < kRows; ++r, row += row_step) {
           const Doubles field = load(row);
           flat += field * spline[kRowAxis][r];
           if (kSlopes) sloped += field * slope[kRowAxis][r];
@@ -177,6 +220,7 @@ class GridBlocks {
   std::int64_t first_;
   const std::int64_t last_, step_;
   Placement<kAxes> placed_;
+  double* const block_;  // an aligned copy of the field around one cell
 };
 
 // Each problem's points, cut into equal parts for the threads.
@@ -203,7 +247,12 @@ void spread_as(const GridCall& call, const Threads& threads) {
     double* result = call.grids.row<double>(task / parts.count);
     double* grids = task % parts.count ? scratch.take<double>(size) : result;  // the first part needs no copy
     std::fill_n(grids, size, 0.0);
-    GridBlocks<kAxes, kOrder>(call, task / parts.count, parts.first(task), parts.last(task), scratch).spread(grids);
+    const std::int64_t batch = task / parts.count, first = parts.first(task), last = parts.last(task);
+    if constexpr (kAxes <= 2) {
+      using Cells = CellPolynomials<kAxes, kOrder>;
+      if (Cells::suits(call, last - first)) return Cells(call, batch, scratch).spread(first, last, grids), grids;
+    }
+    GridBlocks<kAxes, kOrder>(call, batch, first, last, scratch).spread(grids);
     return grids;
   };
   run_tasks(call.batch * parts.count, parts.threads, threads, compute, [&](std::int64_t task, const double* grids) {
@@ -216,7 +265,12 @@ template <int kAxes, int kOrder>
 void gather_as(const GridCall& call, const Threads& threads) {
   const Parts parts(call, threads.count);
   run_tasks(call.batch * parts.count, parts.threads, threads, [&](std::int64_t task, Scratch& scratch) {
-    GridBlocks<kAxes, kOrder> blocks(call, task / parts.count, parts.first(task), parts.last(task), scratch);
+    const std::int64_t batch = task / parts.count, first = parts.first(task), last = parts.last(task);
+    if constexpr (kAxes <= 2) {
+      using Cells = CellPolynomials<kAxes, kOrder>;
+      if (Cells::suits(call, last - first)) return Cells(call, batch, scratch).gather(first, last);
+    }
+    GridBlocks<kAxes, kOrder> blocks(call, batch, first, last, scratch);
     call.slopes.address ? blocks.template gather<true>() : blocks.template gather<false>();
   });
 }

@@ -7,7 +7,8 @@ constexpr int kDoubles = kLanes<double>;
 // The weight of each node, and its derivative, as polynomials in the distance from the middle of a point's cell.
 template <int kOrder>
 struct Splines {
-  alignas(64) double weight[kOrder][kOrder] = {}, slope[kOrder][kOrder] = {};  // by power, then node
+  alignas(64) double weight[kOrder * kOrder] = {}, slope[kOrder * kOrder] = {};  // by power, then node
+  alignas(64) double by_node[kOrder * kOrder] = {};                              // the weights, transposed
 
   constexpr Splines() {
     double piece[kOrder][kOrder] = {{1}};  // piece[i] is the spline on [i, i + 1]; de Boor's rule raises its order
@@ -21,8 +22,9 @@ struct Splines {
       }
     }
     for (int node = 0; node < kOrder; ++node) {
-      for (int p = 0; p < kOrder; ++p) weight[p][node] = piece[kOrder - 1 - node][p];
-      for (int p = 1; p < kOrder; ++p) slope[p - 1][node] = p * weight[p][node];
+      for (int p = 0; p < kOrder; ++p)
+        by_node[node * kOrder + p] = weight[p * kOrder + node] = piece[kOrder - 1 - node][p];
+      for (int p = 1; p < kOrder; ++p) slope[(p - 1) * kOrder + node] = p * weight[p * kOrder + node];
     }
   }
 };
@@ -34,8 +36,8 @@ KME_INLINE void write_spline(double fraction, double* target) {
   const auto& coefficients = kSlope ? kSplines<kOrder>.slope : kSplines<kOrder>.weight;
   constexpr int kDegree = kOrder - 1 - kSlope;
   KME_UNROLL for (int node = 0; node < kOrder; node += kDoubles) {
-    Doubles value = load(coefficients[kDegree] + node);
-    KME_UNROLL for (int p = kDegree - 1; p >= 0; --p) value = value * fraction + load(coefficients[p] + node);
+    Doubles value = load(coefficients + kDegree * kOrder + node);
+    KME_UNROLL for (int p = kDegree - 1; p >= 0; --p) value = value * fraction + load(coefficients + p * kOrder + node);
     store(target + node, value);
   }
 }
@@ -66,6 +68,14 @@ class Placement {
     call_.is_double ? place_as<double>(batch, first) : place_as<float>(batch, first);
   }
 
+  // Adds points that are passed over, to fill a vector.
+  void pad_to(int count) {
+    for (int i = count_; i < count; ++i) {
+      keys_[i] = std::uint64_t(call_.grids.width) << 32;
+      for (int axis = 0; axis < kAxes; ++axis) fractions_[axis * capacity_ + i] = 0;
+    }
+  }
+
   // A stable radix sort by cell, after which the points of one cell are neighbours and the grid is read in order.
   void sort() {
     const int bits = 64 - __builtin_clzll(call_.grids.width), passes = ceil_div(bits, kDigitBits);
@@ -82,6 +92,7 @@ class Placement {
 
   std::int64_t cell(int rank) const { return keys_[rank] >> 32; }
   std::uint32_t point(int rank) const { return std::uint32_t(keys_[rank]); }
+  const double* fractions(int axis) const { return fractions_ + axis * capacity_; }
   double fraction(int axis, std::uint32_t point) const { return fractions_[axis * capacity_ + point]; }
 
  private:
@@ -110,8 +121,9 @@ class Placement {
       for (int i = 0; i < count; ++i) {
         const double position = (points[i * kAxes + axis] - origin) * scale;
         const double nearest = position + kRounder<double> - kRounder<double>;
-        fractions[i] = position - nearest;
-        cells[i] += (nearest >= 0) & (nearest <= last) ? nearest * stride : none;
+        const bool is_on_grid = (nearest >= 0) & (nearest <= last);
+        fractions[i] = is_on_grid ? position - nearest : 0;
+        cells[i] += is_on_grid ? nearest * stride : none;
       }
     }
     std::uint64_t* __restrict keys = keys_;

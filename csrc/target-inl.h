@@ -53,6 +53,7 @@ namespace {
 #include "sweep-inl.h"
 #include "fourier-inl.h"
 #include "splines-inl.h"
+#include "cells-inl.h"
 #include "grid-inl.h"
 // clang-format on
 }  // namespace

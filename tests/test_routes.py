@@ -52,6 +52,20 @@ def test_grid_on_each_instruction_set(routes, request, monkeypatch, instruction_
     assert set(routes) == {"Grid"}
 
 
+@pytest.mark.parametrize("instruction_set", [*getattr(conftest, "OLDER_INSTRUCTION_SETS", ()), None])
+@pytest.mark.parametrize(
+    ("d", "dtype"), [(1, torch.float32), (2, torch.float32), (2, torch.float64), (3, torch.float32)]
+)
+def test_many_points_in_each_cell(request, monkeypatch, instruction_set, d, dtype):
+    if instruction_set:
+        conftest.use_instruction_set(instruction_set, request, monkeypatch)
+    request.getfixturevalue("routes")
+    x, y = torch.rand(40_001, d, dtype=dtype) * 0.7, torch.rand(9, d, dtype=dtype) * 0.7
+    x[3] = 1e4
+    check_product("gaussian", x, y, torch.tensor(1.0).double(), columns=1)
+    check_product("gaussian", y, x, torch.tensor(1.0).double(), columns=1)
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("data", ["offset", "far_clusters", "near_duplicates", "ties"])
 @pytest.mark.parametrize("name", ROUGH)

@@ -20,7 +20,7 @@ from torchkme.kernels import Energy, Gaussian, InverseMultiquadric, Laplace
 
 ROWS = (100, 300, 1000, 3000, 10_000, 30_000, 100_000, 10**6)
 TAILS = {"normal": lambda x: x, "Student's t(3)": lambda x: x / torch.randn(len(x), 3).square().mean(1, True).sqrt()}
-SLOWEST_SWEEP = 0.7  # in seconds; beyond it, a sweep's time is scaled up from that of fewer rows
+SLOWEST_SWEEP = 0.4  # in seconds; beyond it, a sweep's time is scaled up from that of fewer rows
 
 
 def seconds(call: Callable[[], object], way: AbstractContextManager[object]) -> float:
@@ -58,14 +58,16 @@ def main() -> None:
                 expected if expected > SLOWEST_SWEEP else seconds(call, patch.object(costs, "FEWEST_PAIRS", math.inf))
             )
             per_pair = sweep / n**2
-            # A route that would take ten times the sweep's time is no candidate.
-            forced = patch.multiple(costs, FEWEST_PAIRS=1, sweep=lambda *_, budget=sweep: max(3e9 * budget, 3e6))
+            # A route that is expected to take over three times the sweep's time is no candidate.
+            forced = patch.multiple(costs, FEWEST_PAIRS=1, sweep=lambda *_, budget=sweep: max(1e9 * budget, 3e6))
             if expected > SLOWEST_SWEEP:
                 with patch.object(kme._backends.get_backend("cpu", x.device).router, "sweep", _no_large_sweep()):
                     route, chosen = [_unless_swept(call, way, sweep) for way in (forced, nullcontext())]
             else:
                 route, chosen = seconds(call, forced), seconds(call, nullcontext())
             rows.append((chosen / min(sweep, route), f"{name} | {d} | {tails} | {n}", sweep, route, chosen))
+            if min(sweep, route) > SLOWEST_SWEEP / 4:
+                break
     print("| Kernel | d | Tails | n | Sweep, ms | Route, ms | Chosen, ms | Over the best |\n" + "|---" * 8 + "|")
     for ratio, case, *times in rows if options.all else sorted(rows, reverse=True)[:10]:
         print(f"| {case} | " + " | ".join(f"{1e3 * part:.3g}" for part in times) + f" | {ratio:.2f} |")

@@ -3,8 +3,8 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Container, Mapping, Sequence
-from functools import lru_cache
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
 
 import numpy as np
 import torch
@@ -18,7 +18,8 @@ from torchkme._backends.tiled_profiles import evaluate
 MOST_NUMBERS = 2**23
 
 
-class Job(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Job:
     """What one call asks of a route. The field of a source is ``F(x) = sum_j b_j R(x, y_j)``."""
 
     pieces: Sequence[Piece]
@@ -27,15 +28,15 @@ class Job(NamedTuple):
     columns: int = 1  # of the vectors in a product, by which each source is multiplied, a block at a time
     metrics: Container[int | None] = ()  # the slots of those whose gradients follow from the slopes
 
-    @property
+    @cached_property
     def radials(self) -> Radials:
         return self.pieces[0].radials
 
-    @property
+    @cached_property
     def sites(self) -> list[Cloud]:
         return list(dict.fromkeys([cloud.site for cloud in clouds_of(self.pieces)]))
 
-    @property
+    @cached_property
     def has_slopes(self) -> bool:
         return any(map(any, self.targets.values()))
 

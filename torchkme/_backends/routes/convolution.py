@@ -5,7 +5,7 @@ splines interpolate the profile. What error remains is aliasing, and falls with 
 """
 
 import math
-from functools import lru_cache, reduce
+from functools import cached_property, lru_cache, reduce
 
 import numpy as np
 import torch
@@ -65,30 +65,49 @@ class Convolution:
         self.cost_per_node, self.by_matrices = costs.fft(self.growth), False
         if (len(nodes) == 1 or self.profile.family == "exp") and max(nodes) <= _LONGEST_MATRIX:
             cost = costs.matrices(len(self.parts), nodes)
-            if len(nodes) == 1 or cost < self.cost_per_node or math.prod(nodes) < 1e4:
+            if len(nodes) == 1 or cost < self.cost_per_node or _is_small(text, nodes):
                 self.cost_per_node, self.by_matrices, self.growth = cost, True, 1
-        self._spectrum: Tensor | None = None
 
     def __call__(self, grids: Tensor) -> Tensor:
         """(count, nodes in all) to the same shape."""
         if not self.by_matrices:
             return self._by_fft(grids)
-        return reduce(Tensor.add_, (self._by_matrices(part, grids) for part in self.parts))
+        return reduce(Tensor.add_, (_along_each_axis(matrices, grids) for matrices in self._matrices))
 
-    def _by_matrices(self, part: Profile, grids: Tensor) -> Tensor:
-        for spacing, nodes in zip(self.spacings[::-1], self.nodes[::-1], strict=True):
-            matrix = torch.from_numpy(_matrix(part, self.order, spacing, nodes))
-            grids = torch.matmul(matrix, grids.reshape(len(grids), -1, nodes).mT)
-            part = part._replace(weights=(1.0,))
-        return grids.flatten(1)
+    @cached_property
+    def _matrices(self) -> list[list[Tensor]]:
+        """By part, then from the last axis to the first. The last carries the part's weight."""
+        axes = list(zip(self.spacings, self.nodes, strict=True))[::-1]
+        shapes = [[part, *[part._replace(weights=(1.0,))] * (len(axes) - 1)] for part in self.parts]
+        return [[_matrix(own, self.order, *axis) for own, axis in zip(row, axes, strict=True)] for row in shapes]
+
+    @cached_property
+    def _spectrum(self) -> Tensor:
+        return _spectrum(self.profile, self.order, self.spacings, self.periods)
 
     def _by_fft(self, grids: Tensor) -> Tensor:
-        if self._spectrum is None:
-            self._spectrum = _spectrum(self.profile, self.order, self.spacings, self.periods)
         spectra = torch.fft.rfftn(grids.reshape(len(grids), -1, *self.nodes), self.periods)
         torch.view_as_real(spectra).mul_(self._spectrum[..., None])
         fields = torch.fft.irfftn(spectra, self.periods)[(..., *map(slice, self.nodes))]
         return fields.movedim(1, -1).flatten(1)
+
+
+def convolution_for(text: str, order: int, spacings: tuple[float, ...], nodes: tuple[int, ...]) -> Convolution:
+    """Small ones are kept between calls. Those always take matrices."""
+    return (_kept if _is_small(text, nodes) else Convolution)(text, order, spacings, nodes)
+
+
+_kept = lru_cache(maxsize=32)(Convolution)
+
+
+def _is_small(text: str, nodes: tuple[int, ...]) -> bool:
+    return sum(nodes) <= 160 and (len(nodes) == 1 or profiles.decode(text).family == "exp")
+
+
+def _along_each_axis(matrices: list[Tensor], grids: Tensor) -> Tensor:
+    for matrix in matrices:
+        grids = torch.matmul(matrix, grids.reshape(len(grids), -1, len(matrix)).mT)
+    return grids.flatten(1)
 
 
 def _components(profile: Profile) -> list[Profile]:
@@ -126,9 +145,9 @@ def _spline_at_nodes(order: int) -> np.ndarray:
     return values
 
 
-def _matrix(profile: Profile, order: int, spacing: float, nodes: int) -> np.ndarray:
-    row = _row(profile, order, spacing)[_LONGEST_MATRIX - nodes : _LONGEST_MATRIX + nodes - 1]
-    return np.ndarray((nodes, nodes), row.dtype, row, (nodes - 1) * row.itemsize, (-row.itemsize, row.itemsize)).copy()
+def _matrix(profile: Profile, order: int, spacing: float, nodes: int) -> Tensor:
+    diagonals = _row(profile, order, spacing)[_LONGEST_MATRIX - nodes : _LONGEST_MATRIX + nodes - 1]
+    return torch.from_numpy(np.lib.stride_tricks.sliding_window_view(diagonals, nodes)[::-1].copy())
 
 
 @lru_cache(maxsize=256)

@@ -15,8 +15,11 @@ from torchkme._backends.routes.base import Job
 from torchkme._backends.routes.operands import Operands
 from torchkme._backends.terms import Term
 
-# No route can beat a sweep of fewer pairs.
-FEWEST_PAIRS = 2**17
+# No route can beat a sweep of fewer float32 pairs under one Gaussian.
+FEWEST_PAIRS = 1.3e6
+# The share of the sweep's time that may go into a search for something better.
+SEARCH_SHARE = 0.12
+_GRID_CALLS = (2.2e5, 2.8e5, 3.6e5, 1.2e6)  # by the count of axes, with the smallest grid
 
 
 @cache
@@ -34,12 +37,17 @@ def _profile(text: str) -> float:
     profile = profiles.decode(text)
     if profiles.is_affine(text):
         return 0
-    return len(profile.rates) * {"exp": 0.09, "power": 0.14, "matern": 0.2}[profile.family]
+    return len(profile.rates) * {"exp": 0.08, "power": 0.12, "matern": 0.15}[profile.family]
 
 
 def _pairs(count: float, texts: Sequence[str], width: int, gradients: bool, is_double: bool) -> float:
-    each = sum(map(_profile, texts)) + 0.02 * len(texts) + 0.012 * width
-    return _threaded(count * each * (1.6 if gradients else 1) * (2.6 if is_double else 1) * _slowness())
+    each = sum(map(_profile, texts)) + 0.02 * len(texts) + 0.014 * width
+    return _threaded(count * each * (1.2 if gradients else 0.9) * (2.6 if is_double else 1) * _slowness())
+
+
+def dearness(term: Term) -> float:
+    """Of a pair, against one under one Gaussian."""
+    return max(1, sum(_profile(factor.profile) for factor in term.factors) / 0.11)
 
 
 def sweep(operands: Operands, term: Term, gradients: bool, columns: int) -> float:
@@ -55,12 +63,12 @@ def class_totals(entries: int, labelled: int) -> float:
 
 def sorted_sums(batch: int, n: int, columns: int, components: Sequence[Sequence[Any]], labelled: bool) -> float:
     each = 8 * math.log2(n + 1) if len(components) == 2 else 6 + sum(4 + 5 * decays for *_, decays in components[0])
-    return 1e5 + batch * n * (len(components) * (12 + 60 * labelled) + columns * (3 + _threaded(each)))
+    return 1.3e5 + batch * n * (len(components) * (12 + 60 * labelled) + columns * (3 + _threaded(each)))
 
 
 def _point(axes: int, order: int) -> tuple[float, float]:
     """Placing one point, and moving one column between it and the grid."""
-    return 2 + 0.25 * order * axes, (0.6 + order**axes / 40) * _slowness()
+    return (1 + order * axes / 4) * (axes > 1), (1.2 + order**axes / 24) * _slowness()
 
 
 def grid_points(operands: Operands, job: Job, axes: int, order: int) -> float:
@@ -68,7 +76,10 @@ def grid_points(operands: Operands, job: Job, axes: int, order: int) -> float:
     work = 0.0
     for cloud in (*job.sources, *job.targets):
         work += operands.rows(cloud.points[0]) * (placing + moving * operands.columns(cloud) * job.columns)
-    return 2.5e5 + _threaded(operands.batch * work)
+    fixed = _GRID_CALLS[axes - 1]
+    if axes > 1 and any(profiles.decode(radial.profile).family != "exp" for radial in job.radials):
+        fixed += len(job.sources) * fft(100.0 ** max(map(operands.width, job.sources[0].points)))  # its least padding
+    return fixed + _threaded(operands.batch * work)
 
 
 def grid_nodes(count: int, per_node: float) -> float:
@@ -87,7 +98,7 @@ def fft(growth: float) -> float:
 
 def tails(points: int) -> float:
     """Of looking for outliers."""
-    return 3e5 + 20 * points
+    return 6e5 + 20 * points
 
 
 def grid_outliers(operands: Operands, job: Job, outside: Mapping[tuple[int, ...], int]) -> float:

@@ -6,7 +6,7 @@ gathered from the same field. Points far from the rest would blow up the grid, s
 
 import math
 from collections.abc import Mapping, Sequence
-from functools import reduce
+from functools import lru_cache, reduce
 from itertools import accumulate
 
 import numpy as np
@@ -15,11 +15,11 @@ import torch
 from torchkme._backends import profiles
 from torchkme._backends.routes import costs
 from torchkme._backends.routes.base import MOST_NUMBERS, Job, Route, value_at_zero
-from torchkme._backends.routes.convolution import Convolution, is_smooth, length_of, widest_spacing
-from torchkme._backends.routes.layout import Tails, close_pairs
+from torchkme._backends.routes.convolution import convolution_for, is_smooth, length_of, widest_spacing
+from torchkme._backends.routes.layout import Tails, cells_of, occupied_cells
 from torchkme._backends.routes.operands import Array, Operands, joined
 from torchkme._backends.routes.pairwise import Sums, pairwise
-from torchkme._backends.routes.pieces import Cloud
+from torchkme._backends.routes.pieces import Cloud, Radials
 
 MOST_AXES = 4
 # A sum of positive entries below this share of its bound is too faint for a grid, which could make it negative.
@@ -41,7 +41,7 @@ class Grid(Route):
         ends = [0, *accumulate(widths)]
         self.axes = [slice(*ends[index : index + 2]) for index in range(len(widths))]
         self.point_cost = costs.grid_points(operands, job, ends[-1], self.order)
-        if self.point_cost < budget:
+        if self.point_cost < (1 - costs.SEARCH_SHARE) * budget:
             self.cost = self._lay_out(widths, budget)
 
     # Choosing the grid.
@@ -51,13 +51,14 @@ class Grid(Route):
         self.roots = joined([np.sqrt(operands.metric(r)) * np.ones(w) for r, w in zip(radials, widths, strict=True)], 1)
         if not 0 < self.roots.min() <= self.roots.max() < math.inf:
             return math.inf
-        self.widest = np.repeat([widest_spacing(radial.profile, self.order) for radial in radials], widths)
+        self.widest, self.lengths = _scales_of(radials, tuple(widths), self.order)
         self.class_count = operands.class_count(self.job.sources[0])
         self.far: dict[tuple[int, ...], Array] = {}
         low, high = _union([operands.bounds(site) for site in self.sites])
         cost = self._cover(low, high)
-        if operands.batch == 1 and cost > costs.tails(sum(operands.rows(site[0]) for site in self.sites)):
-            cost = self._trim(low[0], high[0])
+        search = costs.tails(sum(operands.rows(site[0]) for site in self.sites))
+        if operands.batch == 1 and 2 * search < cost and search < costs.SEARCH_SHARE * budget:
+            cost = self._trim(low[0], high[0], budget)
         cost += self.point_cost
         return cost if cost < budget and self._resolves() else math.inf
 
@@ -72,7 +73,7 @@ class Grid(Route):
             return math.inf
         self.nodes = tuple([int(extent) + 1 + self.order for extent in extents])
         self.convolutions = [
-            Convolution(radial.profile, self.order, tuple(self.spacings[axes].tolist()), self.nodes[axes])
+            convolution_for(radial.profile, self.order, tuple(self.spacings[axes].tolist()), self.nodes[axes])
             for radial, axes in zip(self.job.radials[::-1], self.axes[::-1], strict=True)
         ]
         size = self.operands.batch * self.class_count * math.prod(self.nodes)
@@ -92,18 +93,19 @@ class Grid(Route):
                 spacings[axes] /= 2 ** (np.ceil(np.log2(np.maximum(extents[axes] / 8, 1))) / (self.order - 1))
         return spacings
 
-    def _trim(self, low: Array, high: Array) -> float:
+    def _trim(self, low: Array, high: Array, budget: float) -> float:
         """Covers the box that costs least, counting the sweeps of the points outside it."""
         operands, sites = self.operands, {site: self.operands.points(site)[0] for site in self.sites}
         sample = np.sort(joined([operands.sample(site) for site in self.sites], 1)[0], 0)
         middle, scale = sample[len(sample) // 2], self.roots[0] / self.widest
-        tails, least, best = Tails(sites, middle, scale), math.inf, None
+        tails, least, best = Tails(sites, middle, scale), budget, None
         for level, radius, outside in tails.boxes():
             swept = costs.grid_outliers(operands, self.job, outside)
-            if swept < least:
-                box = np.fmax(low, middle - radius / scale)[None], np.fmin(high, middle + radius / scale)[None]
-                if (cost := swept + self._cover(*box)) < least:
-                    least, best, best_swept = cost, level, swept
+            if swept >= least:
+                break
+            box = np.fmax(low, middle - radius / scale)[None], np.fmin(high, middle + radius / scale)[None]
+            if (cost := swept + self._cover(*box)) < least:
+                least, best, best_swept = cost, level, swept
         if best is None:
             return math.inf
         self.far = {site: far for site, far in tails.outside(best).items() if far.any()}
@@ -117,26 +119,26 @@ class Grid(Route):
 
         Values need some pair within a length or so. Slopes need such pairs that do not coincide.
         """
-        job, lengths = self.job, np.repeat(list(map(length_of, self.profiles)), [a.stop - a.start for a in self.axes])
+        job, operands = self.job, self.operands
         if all(piece.left.points != piece.right.points for piece in job.pieces):
-            left, right = [
-                sorted(set(side)) for side in zip(*[(p.left.points, p.right.points) for p in job.pieces], strict=True)
+            sides = [
+                sorted({piece.left.points for piece in job.pieces}),
+                sorted({piece.right.points for piece in job.pieces}),
             ]
-            if not any(
-                close_pairs(list(map(rows, left)), list(map(rows, right)), self.roots / (1.5 * lengths))
-                for rows in (self.operands.sample, self.operands.points)
-            ):
+            for rows in (operands.sample, operands.points):
+                left, right = [joined(list(map(rows, sites)), 1) for sites in sides]
+                scale = self.roots / (1.5 * self.lengths)
+                if np.intersect1d(*[cells_of(side, left[:, :1], scale) for side in (left, right)]).size:
+                    break
+            else:
                 return False
-        near, same = (
-            self.roots / (3 * lengths),
-            self.roots / np.where(self.is_close, 3e-4, 0.03) / lengths,
-        )
+        edges = np.array([[3.0] * len(self.is_close), [3e-4 if is_close else 0.03 for is_close in self.is_close]])
+        scales = self.roots / (edges * self.lengths)[:, None]
         for index, axes in enumerate(self.axes):
             if any(slopes[index] for slopes in job.targets.values()):
-                for rows in (self.operands.sample, self.operands.points):
-                    points = [rows(site)[..., axes] for site in self.sites]
-                    close, coincident = [close_pairs(points, points, scale[:, axes]) for scale in (near, same)]
-                    if close > 1.05 * coincident:
+                for rows in (operands.sample, operands.points):
+                    coarse, fine = occupied_cells(joined(list(map(rows, self.sites)), 1)[..., axes], scales[..., axes])
+                    if fine > 1.05 * coarse:
                         break
                 else:
                     return False
@@ -215,6 +217,13 @@ class Grid(Route):
                     whole[far_rows] += part
             self.swept[key] = sums
         return self.swept[key]
+
+
+@lru_cache(maxsize=1024)
+def _scales_of(radials: Radials, widths: tuple[int, ...], order: int) -> tuple[Array, Array]:
+    """For each axis, the widest spacing and the length of its profile."""
+    spacings = [widest_spacing(radial.profile, order) for radial in radials]
+    return np.repeat(spacings, widths), np.repeat([length_of(profiles.decode(own.profile)) for own in radials], widths)
 
 
 def _union(bounds: Sequence[Array]) -> tuple[Array, Array]:

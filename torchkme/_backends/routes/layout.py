@@ -1,12 +1,12 @@
 """Where a grid lies, which points it leaves out, and whether it would resolve the rest."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from functools import reduce
 
 import numpy as np
 
-from torchkme._backends.routes.operands import Array, joined
+from torchkme._backends.routes.operands import Array
 
 _STEPS_PER_DOUBLING, _NEAREST, _FARTHEST = 4, 8, 100  # of a box's radius, which runs from 4 to 3e7 spacings
 _IRREGULAR = np.array([1, math.pi * 1e3, math.e * 1e6, math.sqrt(2) * 1e9])  # turns a cell's indices into one number
@@ -33,7 +33,7 @@ class Tails:
     def boxes(self) -> Iterator[tuple[int, float, dict[tuple[int, ...], int]]]:
         """Each box's level, its radius in spacings, and how many points of each site lie outside it."""
         counts = {slots: np.bincount(levels, minlength=_FARTHEST + 1) for slots, levels in self.levels.items()}
-        for level in np.flatnonzero(sum(counts.values(), np.zeros(1))[:_FARTHEST]).tolist():
+        for level in np.flatnonzero(sum(counts.values(), np.zeros(1))[:_FARTHEST])[::-1].tolist():
             outside = {slots: int(own[level + 1 :].sum()) for slots, own in counts.items()}
             yield level, 2 ** (level / _STEPS_PER_DOUBLING), outside
 
@@ -41,15 +41,16 @@ class Tails:
         return {slots: levels > level for slots, levels in self.levels.items()}
 
 
-def close_pairs(left: Sequence[Array], right: Sequence[Array], scale: Array) -> int:
-    """The pairs of (batch, n, d) points that share a cell, with (batch, d) cells to each unit of length."""
-    origin = left[0][:, :1]
-    keys = [_cells(joined(points, 1), origin, scale) for points in ([left] if right is left else [left, right])]
-    return int((keys[-1].searchsorted(keys[0], "right") - keys[-1].searchsorted(keys[0], "left")).sum())
+def cells_of(points: Array, origin: Array, scales: Array) -> Array:
+    """One number for the cell of each (batch, n, d) point, at (..., batch, d) cells to each unit of length."""
+    keys = np.einsum("...d,d->...", np.rint((points - origin) * scales[..., None, :]), _IRREGULAR[: points.shape[2]])
+    if keys.shape[-2] > 1:
+        keys += np.arange(keys.shape[-2])[:, None] * (math.sqrt(3) * 1e11)
+    return keys.reshape(*keys.shape[:-2], -1)
 
 
-def _cells(points: Array, origin: Array, scale: Array) -> Array:
-    keys = (np.rint((points - origin) * scale[:, None]) * _IRREGULAR[: points.shape[2]]).sum(2)
-    keys = (keys + np.arange(len(keys))[:, None] * (math.sqrt(3) * 1e11)).ravel()
+def occupied_cells(points: Array, scales: Array) -> list[int]:
+    """How many cells hold a point, for each of the (count, batch, d) scales."""
+    keys = cells_of(points, points[:, :1], scales)
     keys.sort()
-    return keys
+    return [1 + int(np.count_nonzero(steps)) for steps in keys[:, 1:] != keys[:, :-1]]

@@ -1,11 +1,13 @@
 """A mixture of very different bandwidths, on several grids: only its narrowest part needs the finest."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import lru_cache, reduce
 
 import numpy as np
 
 from torchkme._backends import profiles
+from torchkme._backends.routes import costs
 from torchkme._backends.routes.base import Job, Route
 from torchkme._backends.routes.grid import Grid
 from torchkme._backends.routes.operands import Array, Operands
@@ -17,7 +19,7 @@ _SPAN = 5  # of the rates on the finest grid, which is a little over an octave o
 def cheapest_grids(operands: Operands, job: Job, budget: float) -> Route:
     """One grid, unless its nodes cost more than going over the points again would."""
     whole = Grid(operands, job, budget)
-    if whole.point_cost >= budget / 2 or whole.cost < 2 * whole.point_cost or len(job.radials) > 1:
+    if whole.point_cost >= 2 * costs.SEARCH_SHARE * budget or whole.cost < 2 * whole.point_cost or len(job.radials) > 1:
         return whole
     if not (parts := _narrow_and_wide(job.radials[0].profile)):
         return whole
@@ -67,4 +69,4 @@ def _narrow_and_wide(text: str) -> tuple[str, ...]:
 
 def _with_profile(job: Job, profile: str) -> Job:
     radials = (job.radials[0]._replace(profile=profile),)
-    return job._replace(pieces=[piece._replace(radials=radials) for piece in job.pieces])
+    return replace(job, pieces=[piece._replace(radials=radials) for piece in job.pieces])

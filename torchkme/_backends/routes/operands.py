@@ -13,7 +13,7 @@ Array: TypeAlias = np.ndarray
 # The form of a term on arrays without a batch axis, and its gradients in the wanted slots; in float64, or not.
 Sweep: TypeAlias = Callable[[Term, list[Array], tuple[int, ...], bool], list[Array]]
 
-_SAMPLE_ROWS = 128
+_SAMPLE_ROWS = 64
 
 
 class Operands:
@@ -88,8 +88,8 @@ class Operands:
 
     def multiplier(self, term: Term) -> Array:
         """(batch,), in float64."""
-        gain = np.ones(1) if term.gain is None else self.arrays[term.gain].reshape(-1).astype(np.float64)
-        return gain * term.scale(*self.shape(term))
+        scale = np.array([term.scale(*self.shape(term))], np.float64)
+        return scale if term.gain is None else scale * self.arrays[term.gain].reshape(-1)
 
     def classes(self, cloud: Cloud) -> Array | None:
         """(batch, n, 1) whole numbers below :attr:`class_count`, in float64."""

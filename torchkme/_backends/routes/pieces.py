@@ -4,7 +4,8 @@ R is a product of profiles of distances, and may be empty. Row and column offset
 """
 
 from collections.abc import Sequence
-from functools import lru_cache
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from itertools import product
 from typing import NamedTuple, TypeAlias
 
@@ -46,14 +47,15 @@ class Piece(NamedTuple):
     right: Cloud = Cloud()
 
 
-class Bundle(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Bundle:
     """Terms with the same radial factors. They share their grids or their order, so they go one way together."""
 
     terms: tuple[Term, ...]
     groups: list[list[Piece]]  # alike in their radial factors, and in whether they have labels
     cancels: bool  # whether offsets were multiplied out, so that its pieces need float64
 
-    @property
+    @cached_property
     def clouds(self) -> list[Cloud]:
         return clouds_of([piece for group in self.groups for piece in group])
 

@@ -1,6 +1,7 @@
 """Products and forms of a bundle, from the fields of its pieces. Each gives None where the sweep is the better way."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from torchkme._backends.routes.base import MOST_NUMBERS, Job, Route, summed, val
 from torchkme._backends.routes.classes import ClassTotals
 from torchkme._backends.routes.levels import cheapest_grids
 from torchkme._backends.routes.operands import Array, Operands
-from torchkme._backends.routes.pieces import Cloud, Piece, Radial, clouds_of
+from torchkme._backends.routes.pieces import Bundle, Cloud, Piece, Radial, clouds_of
 from torchkme._backends.routes.sorting import Sorted
 
 ROUTES: tuple[Callable[[Operands, Job, float], Route], ...] = (ClassTotals, Sorted, cheapest_grids)
@@ -18,10 +19,8 @@ ROUTES: tuple[Callable[[Operands, Job, float], Route], ...] = (ClassTotals, Sort
 
 def product(operands: Operands, vectors: Array | None, is_half: bool) -> Array | None:
     """The (batch, n, c) product with (batch, m, c) vectors, or with ones; or half of it, which is half a sweep."""
-    columns, jobs = 1 if vectors is None else vectors.shape[2], []
-    for pieces in operands.bundle.groups:
-        targets = {piece.left.site: [False] * len(piece.radials) for piece in pieces}
-        jobs.append(Job(pieces, list(dict.fromkeys([piece.right for piece in pieces])), targets, columns))
+    columns = 1 if vectors is None else vectors.shape[2]
+    jobs = _product_jobs(operands.bundle, columns)
     routes = (
         cheapest_routes(operands, jobs, False, columns // 2 if is_half else columns) if _is_narrow(operands) else None
     )
@@ -40,20 +39,11 @@ def product(operands: Operands, vectors: Array | None, is_half: bool) -> Array |
     return np.concatenate(blocks, 2) if len(blocks) > 1 else blocks[0]
 
 
-def form(operands: Operands, wanted: Sequence[int]) -> dict[int | None, Array] | None:
+def form(operands: Operands, wanted: tuple[int, ...]) -> dict[int | None, Array] | None:
     """The (batch,) value under None, and the gradient in each wanted slot that has one."""
-    jobs = []
-    if any(radial.metric in wanted for pieces in operands.bundle.groups for radial in pieces[0].radials):
+    jobs = _form_jobs(operands.bundle, wanted)
+    if any(radial.metric in wanted for job in jobs for radial in job.radials):
         operands.dtype = np.float64  # as the slopes cancel in that gradient
-    for pieces in operands.bundle.groups:
-        targets, radials, clouds = {}, pieces[0].radials, clouds_of(pieces)
-        for cloud in clouds:
-            slopes = [
-                slot in wanted or radial.metric in wanted for slot, radial in zip(cloud.points, radials, strict=True)
-            ]
-            if any(slopes) or any(slot in wanted for slot in cloud.weights):
-                targets[cloud] = slopes
-        jobs.append(Job(pieces, clouds, targets, metrics=wanted))
     routes = cheapest_routes(operands, jobs, bool(wanted), 0)
     if routes is None:
         return None
@@ -61,6 +51,28 @@ def form(operands: Operands, wanted: Sequence[int]) -> dict[int | None, Array] |
     while routes:
         results.add(routes.pop())  # which frees its fields
     return results.finish()
+
+
+@lru_cache(maxsize=1024)
+def _product_jobs(bundle: Bundle, columns: int) -> list[Job]:
+    jobs = []
+    for pieces in bundle.groups:
+        targets = {piece.left.site: [False] * len(piece.radials) for piece in pieces}
+        jobs.append(Job(pieces, list(dict.fromkeys([piece.right for piece in pieces])), targets, columns))
+    return jobs
+
+
+@lru_cache(maxsize=1024)
+def _form_jobs(bundle: Bundle, wanted: tuple[int, ...]) -> list[Job]:
+    jobs = []
+    for pieces in bundle.groups:
+        targets, radials, clouds = {}, pieces[0].radials, clouds_of(pieces)
+        for cloud in clouds:
+            slopes = [slot in wanted or own.metric in wanted for slot, own in zip(cloud.points, radials, strict=True)]
+            if any(slopes) or any(slot in wanted for slot in cloud.weights):
+                targets[cloud] = slopes
+        jobs.append(Job(pieces, clouds, targets, metrics=wanted))
+    return jobs
 
 
 def _is_narrow(operands: Operands, most: int = 0) -> bool:
@@ -162,8 +174,9 @@ class _Results:
                 sample = np.sort(self.operands.sample((slot,)), 1)
                 middle = middles.setdefault((radial, sample.shape[2]), sample[:, sample.shape[1] // 2, None])
                 _add(self.sums, metric, self._in_metric(metric, self.operands.arrays[slot] - middle, slopes))
-        points = {slot for cloud in self.operands.bundle.clouds for slot in cloud.points}
-        self.sums[None] = np.where(self.operands.are_finite(points), self.sums[None], np.nan) + self.sums[None] * 0
+        points = {cloud.points for cloud in self.operands.bundle.clouds if cloud.points}
+        flags = sum(self.operands.bounds(slots).sum((1, 2)) for slots in points)
+        self.sums[None] = self.sums[None] + (self.sums[None] + flags) * 0  # NaN, if anything is not finite
         return self.sums
 
     def _in_metric(self, slot: int, points: Array, slopes: Array) -> Array:

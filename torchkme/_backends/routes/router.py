@@ -24,13 +24,16 @@ def gate(plan: Plan) -> Callable[[Sequence[Array], int], bool] | None:
     sides = set()
     for term in (term for bundle in bundles_of(plan) for term in bundle.terms):
         radial = [f for f in term.factors if f.argument == "distance" and f.profile != profiles.INDICATOR]
-        sides.add((radial[0].x, radial[0].y, MOST_AXES) if radial else (term.factors[0].x, term.factors[0].y, math.inf))
+        first = radial[0] if radial else term.factors[0]
+        sides.add((first.x, first.y, MOST_AXES if radial else math.inf, costs.dearness(term)))
 
     def is_open(arrays: Sequence[Array], batch: int) -> bool:
-        for x, y, widest in sides:
-            shape = arrays[x].shape
-            if shape[-1] <= widest and batch * shape[-2] * arrays[y].shape[-2] >= costs.FEWEST_PAIRS:
-                return True
+        for x, y, widest, dearness in sides:
+            left = arrays[x]
+            if left.shape[-1] <= widest:
+                pairs = batch * left.shape[-2] * arrays[y].shape[-2]
+                if pairs * dearness * (2.6 if left.itemsize == 8 else 1) >= costs.FEWEST_PAIRS:
+                    return True
         return False
 
     return is_open if sides and not plan.has_formula and "matrix" not in plan.arguments else None
