@@ -254,3 +254,22 @@ def test_permutation_tests_get_the_same_null(request, monkeypatch, kernel):
         kme.two_sample_test(x, y, kernel, 99, generator=0).null, swept.null, rtol=1e-7, atol=1e-9
     )
     assert set(routes) == {"Sorted" if isinstance(kernel, Laplace) else "Grid"}
+
+
+@pytest.mark.parametrize(("ridge", "most_iterations"), [(1e-3, 1000), (1e-6, 1000), (1e-4, 12)])
+def test_a_solve_needs_no_factor_unless_plain_iterations_fall_short(monkeypatch, ridge, most_iterations):
+    from torchkme.solvers import _conjugate_gradient as module
+
+    built, build = [], module.low_rank_preconditioner
+    monkeypatch.setattr(module, "low_rank_preconditioner", lambda *given: built.append(1) or build(*given))
+    x, b = torch.randn(40_000, 1), torch.randn(40_000)
+    K, solver = Gaussian(0.2)(x), kme.solvers.ConjugateGradient(max_iterations=most_iterations)
+    solution = K.solve(b, 40_000 * ridge, solver).double()
+    residual = oracle.gaussian(x[:100], x, 0.2) @ solution + 40_000 * ridge * solution[:100] - b[:100]
+    assert residual.norm() <= 3e-4 * b[:100].norm() and bool(built) == (most_iterations == 12)
+
+
+def test_a_large_batch_goes_in_parts(routes, monkeypatch):
+    monkeypatch.setattr("torchkme._backends.routes.router._NUMBERS_AT_ONCE", 400)
+    test_slices_under_vmap(routes, "energy", "Sorted")
+    assert len(routes) == 2

@@ -57,6 +57,12 @@ class CpuBackend(TiledBackend):
         result = self._reduce("half_product", plan, [*operands, vectors], dtype)
         return super().half_product(plan, operands, vectors, dtype) if result is None else torch.from_numpy(result)
 
+    def has_cheap_products(self, plan: Plan, operands: Sequence[Tensor], dtype: torch.dtype) -> bool:
+        arrays, is_open = list(map(self.array_of, operands)), gate(plan)
+        return bool(
+            is_open and is_open(arrays, 1) and self.router.has_cheap_products(plan, dtype is torch.float64, arrays)
+        )
+
     def row_sums(self, plan: Plan, operands: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
         result = self._reduce("row_sums", plan, operands, dtype)
         return super().row_sums(plan, operands, dtype) if result is None else torch.from_numpy(result)

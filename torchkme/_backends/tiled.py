@@ -74,6 +74,10 @@ class TiledBackend:
         """The product with any H for which ``H + H'`` is the sum of the terms, which are symmetric and ``distinct``."""
         return self.product(plan_of(encode([t._replace(pairs="upper") for t in plan.terms])), operands, vectors, dtype)
 
+    def has_cheap_products(self, plan: Plan, operands: Sequence[Tensor], dtype: torch.dtype) -> bool:
+        """Whether a product costs far less than a visit to every pair."""
+        return False
+
     def row_sums(self, plan: Plan, operands: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
         """The product with a column of ones, for operands without a batch axis."""
         ones = operands[0].new_ones((plan.matrix_shape(operands)[1], 1), dtype=dtype)

@@ -24,7 +24,7 @@ from torchkme._inputs import (
 from torchkme.gram import _algebra as algebra
 from torchkme.gram._centring import Centring, about_origin, centred, less_offsets
 from torchkme.gram._normalized import NormalizedGram, positive_terms
-from torchkme.gram._reductions import LOCAL, Reducer, dense, half_product, margins
+from torchkme.gram._reductions import LOCAL, Reducer, dense, half_product, has_cheap_products, margins
 from torchkme.gram._total import Total
 from torchkme.solvers import Inverse, Solver
 
@@ -167,6 +167,10 @@ class LazyGram:
         if not self.is_symmetric:
             raise ValueError(f"half_product needs a symmetric matrix, as kernel(x) is; got {self}.")
         return half_product(self.off_diagonal().terms, self._as_columns(vectors, 1))
+
+    def has_cheap_products(self) -> bool:
+        """Whether ``K @ v`` costs far less than a visit to every pair, so that a solver need not spare products."""
+        return has_cheap_products(self.terms)
 
     def total(self) -> Total:
         """The sum of all entries as a :class:`Total`, which can be taken together with those of other matrices."""

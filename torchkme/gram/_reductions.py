@@ -75,6 +75,12 @@ def half_product(terms: Terms, vectors: Tensor) -> Tensor:
     return backend.half_product(plan, operands, vectors, plan.dtype(operands, vectors))
 
 
+def has_cheap_products(terms: Terms) -> bool:
+    spec, operands, _ = _pack(terms)
+    plan, operands = plan_of(spec), [operand.detach() for operand in operands]
+    return backend_for(plan, choice.name, operands[0].device).has_cheap_products(plan, operands, plan.dtype(operands))
+
+
 def _pack(terms: Terms, others: Sequence[Tensor] = ()) -> tuple[str, list[Tensor], tuple[int, ...]]:
     rows, operands, slots = pack(terms, others)
     if not torch.compiler.is_compiling():

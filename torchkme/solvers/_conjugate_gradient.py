@@ -2,18 +2,20 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from itertools import count
 
 import torch
 from torch import Tensor
 
+from torchkme._inputs import widest_dtype
 from torchkme._progress import progress_bar
 from torchkme.solvers._base import Attempt, Matrix, Solver
 from torchkme.solvers._preconditioner import low_rank_preconditioner
 
 _Map = Callable[[Tensor], Tensor]
 
+_FEW_COLUMNS, _PLAIN_CONDITION = 8, 2e6  # up to this trace over the shift, plain iterations number under a thousand
 _MARGIN = 0.7  # the recurrence's residual drifts from the true one
 
 
@@ -24,7 +26,7 @@ class ConjugateGradient(Solver):
         tolerance: See :class:`Solver`.
         max_iterations: The most Gram products to spend at one precision.
         rank: The largest rank of the preconditioner, which takes ``n * rank`` numbers. It stops growing
-            earlier once more would not pay.
+            earlier once more would not pay, and is left out where products take linear time and suffice.
         progress: Whether to show a bar. By default one appears after a few seconds, on a terminal or in a notebook.
 
     Example:
@@ -49,14 +51,32 @@ class ConjugateGradient(Solver):
         self.max_iterations, self.rank, self.progress = max_iterations, rank, progress
 
     def prepare(self, matrix: Matrix, shift: float) -> Attempt | None:
-        precondition = low_rank_preconditioner(matrix, shift, self.rank)
-        if precondition is None:
-            return None
-
         def multiply(vectors: Tensor) -> Tensor:
             return (matrix @ vectors).add_(vectors, alpha=shift)
 
-        return partial(iterate, multiply, precondition, self.max_iterations, self.progress)
+        @cache
+        def preconditioner() -> _Map | None:
+            return low_rank_preconditioner(matrix, shift, self.rank)
+
+        def run(precondition: _Map, right: Tensor, goal: float) -> tuple[Tensor, int]:
+            return iterate(multiply, precondition, self.max_iterations, self.progress, right, goal)
+
+        def plain_first(right: Tensor, goal: float) -> tuple[Tensor, int]:
+            """A factor of many rows costs more than hundreds of cheap products, unless many columns share it."""
+            solution, spent = torch.zeros_like(right), 0
+            if right.shape[1] <= _FEW_COLUMNS and not preconditioner.cache_info().currsize:
+                solution, spent = run(lambda same: same, right, goal)
+                if spent < self.max_iterations:
+                    return solution, spent
+            if (precondition := preconditioner()) is None:
+                return solution, spent
+            solution, more = run(precondition, right, goal)
+            return solution, spent + more
+
+        if matrix.has_cheap_products() and (trace := float(matrix.diagonal().sum())) <= _PLAIN_CONDITION * shift:
+            is_lost = 100 * torch.finfo(matrix.dtype).eps * trace > shift
+            return None if is_lost and matrix.dtype != widest_dtype(matrix.device) else plain_first
+        return None if (precondition := preconditioner()) is None else partial(run, precondition)
 
 
 def iterate(

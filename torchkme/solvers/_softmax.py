@@ -68,6 +68,9 @@ class _Coupled:
     def __getitem__(self, index: Any) -> "_Coupled":
         return _Coupled(self.gram, self.chances, *(index if isinstance(index, tuple) else (index,)))
 
+    def has_cheap_products(self) -> bool:
+        return False  # each has a column for every class
+
     def diagonal(self) -> Tensor:
         shares = self.chances / self.chances.sum(1, keepdim=True)
         lengths = 1 - 2 * shares + shares.square().sum(1, keepdim=True)

@@ -128,7 +128,7 @@ class Grid(Route):
             for rows in (operands.sample, operands.points):
                 left, right = [joined(list(map(rows, sites)), 1) for sites in sides]
                 scale = self.roots / (1.5 * self.lengths)
-                if np.intersect1d(*[cells_of(side, left[:, :1], scale) for side in (left, right)]).size:
+                if np.intersect1d(cells_of(left, left[:, :1], scale), cells_of(right, left[:, :1], scale)).size:
                     break
             else:
                 return False
@@ -148,7 +148,7 @@ class Grid(Route):
 
     def load(self, sources: Sequence[Cloud]) -> None:
         self.grids, self.fields = {}, {}
-        self.swept: dict[tuple[Cloud, Cloud, bool], Sums] = {}
+        self.swept: dict[tuple[Cloud, Cloud], Sums] = {}
         for source in sources:
             self.grids[source] = grids = self.operands.core.spread(*self._placed(source, True))
             fields = torch.from_numpy(grids.reshape(-1, math.prod(self.nodes)))
@@ -159,7 +159,7 @@ class Grid(Route):
     def total(self, left: Cloud, right: Cloud) -> Array:
         total: Array = np.einsum("bck,bck->bc", self.grids[left], self.fields[right])
         if self.far:
-            values, weights = self._swept(left, right, False).values, self.operands.weights(left.weights)
+            values, weights = self._swept(left, right).values, self.operands.weights(left.weights)
             total += (values if weights is None else values * weights[0]).sum(0, np.float64)
         return total
 
@@ -169,7 +169,7 @@ class Grid(Route):
         field = reduce(np.ndarray.__iadd__, (self.fields[s] * share[:, None, None] for s, share in shares.items()))
         results = self.operands.core.gather(*self._placed(target, slopes), field, values, slopes)
         for source, share in shares.items() if self.far else ():
-            for result, swept in zip(results, self._swept(target, source, slopes), strict=True):
+            for result, swept in zip(results, self._swept(target, source), strict=True):
                 if result is not None:
                     result += swept * share
         return results[0], results[1]
@@ -203,9 +203,9 @@ class Grid(Route):
         layout = (operands.batch, self.order, self.nodes, self.class_count, self.origin, self.scale)
         return layout, operands.points(cloud.points), classes, weights
 
-    def _swept(self, target: Cloud, source: Cloud, slopes: bool) -> Sums:
+    def _swept(self, target: Cloud, source: Cloud) -> Sums:
         """The share of a field that comes from pairs with a point off the grid."""
-        key, operands = (target, source, slopes), self.operands
+        key, operands, slopes = (target, source), self.operands, any(self.job.targets.get(target, ()))
         if key not in self.swept:
             far_rows, far_columns = [
                 self.far.get(cloud.points, np.zeros(operands.rows(cloud.points[0]), bool)) for cloud in (target, source)

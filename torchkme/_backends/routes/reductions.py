@@ -39,6 +39,13 @@ def product(operands: Operands, vectors: Array | None, is_half: bool) -> Array |
     return np.concatenate(blocks, 2) if len(blocks) > 1 else blocks[0]
 
 
+def is_far_cheaper(operands: Operands) -> bool:
+    """Whether a product with one column would take a route, at a small part of the sweep's cost."""
+    routes = cheapest_routes(operands, _product_jobs(operands.bundle, 1), False, 1) if _is_narrow(operands) else None
+    sweep = sum(costs.sweep(operands, term, False, 1) for term in operands.bundle.terms)
+    return routes is not None and 100 * sum(route.cost for route in routes) < sweep
+
+
 def form(operands: Operands, wanted: tuple[int, ...]) -> dict[int | None, Array] | None:
     """The (batch,) value under None, and the gradient in each wanted slot that has one."""
     jobs = _form_jobs(operands.bundle, wanted)

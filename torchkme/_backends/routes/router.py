@@ -14,6 +14,8 @@ from torchkme._backends.routes.operands import Array, Operands
 from torchkme._backends.routes.pieces import bundles_of
 from torchkme._backends.terms import Plan, Term, encode, plan_of
 
+_NUMBERS_AT_ONCE = 2**17  # of any one operand
+
 # The reduction's name, the plan, the wanted slots, whether it is float64, the size of any batch, and the arrays.
 Reduction: TypeAlias = Callable[[str, Plan, tuple[int, ...], bool, int | None, list[Array]], Any]
 
@@ -48,6 +50,8 @@ class Router:
     def __call__(
         self, name: str, plan: Plan, wanted: tuple[int, ...], is_double: bool, batch: int | None, arrays: list[Array]
     ) -> Any:
+        if batch is not None and batch > (step := max(1, _NUMBERS_AT_ONCE // max(array[0].size for array in arrays))):
+            return self._in_parts(name, plan, wanted, is_double, batch, arrays, step)
         batched = [np.asarray(array)[None] for array in arrays] if batch is None else arrays
         parts, rest, is_half = [], plan.terms, name == "half_product"
         with np.errstate(all="ignore"):  # NaN and inf pass silently, as in a sweep
@@ -73,6 +77,32 @@ class Router:
                 for key in (None, *wanted)
             ]
         return results if name == "form" else results[0]
+
+    def _in_parts(
+        self,
+        name: str,
+        plan: Plan,
+        wanted: tuple[int, ...],
+        is_double: bool,
+        batch: int,
+        arrays: list[Array],
+        step: int,
+    ) -> Any:
+        """A few problems at a time, so that their scratch is bounded."""
+        parts = []
+        for start in range(0, batch, step):
+            own = [array if len(array) == 1 else array[start : start + step] for array in arrays]
+            parts.append(self(name, plan, wanted, is_double, min(step, batch - start), own))
+        return list(map(np.concatenate, zip(*parts, strict=True))) if name == "form" else np.concatenate(parts)
+
+    def has_cheap_products(self, plan: Plan, is_double: bool, arrays: list[Array]) -> bool:
+        """For arrays without a batch axis."""
+        bundles, batched = bundles_of(plan), [array[None] for array in arrays]
+        with np.errstate(all="ignore"):
+            return sum(len(bundle.terms) for bundle in bundles) == len(plan.terms) and all(
+                reductions.is_far_cheaper(Operands(self.core, self._form, bundle, batched, 1, is_double))
+                for bundle in bundles
+            )
 
     def _form(self, term: Term, arrays: list[Array], wanted: tuple[int, ...], is_double: bool) -> list[Array]:
         results: list[Array] = self.sweep("form", plan_of(encode([term])), wanted, is_double, None, arrays)
