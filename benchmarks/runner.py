@@ -70,7 +70,7 @@ def measure(case: Case, device: torch.device, budget_seconds: float) -> Report:
     for name, call in contenders.items():
         if not _agree(call(), expected, case.tolerance):  # also the warm-up
             report.disagreeing.append(name)
-        _wait_for_idle_threads()
+        wait_for_idle_threads()
         report.peak_bytes[name], seconds = peak_and_time(call, device)
         repeats[name] = int(SAMPLE_SECONDS / seconds) + 1
         report.seconds[name] = [seconds if seconds > WARM_SECONDS else _sample(call, repeats[name], True, device)]
@@ -104,7 +104,7 @@ def _agree(actual: Result, expected: Result, tolerance: float) -> bool:
 
 
 def _sample(call: Callable[[], Result], repeats: int, warm: bool, device: torch.device) -> float:
-    _wait_for_idle_threads()
+    wait_for_idle_threads()
     if warm:
         _time(call, repeats, device)
     return _time(call, repeats, device)
@@ -120,7 +120,7 @@ def _time(call: Callable[[], Result], repeats: int, device: torch.device) -> flo
     return (time.perf_counter() - start) / repeats
 
 
-def _wait_for_idle_threads() -> None:
+def wait_for_idle_threads() -> None:
     """A BLAS pool spins for a while after its last call, and would take a core from the next contender."""
     for _ in range(50):
         before = time.process_time()

@@ -76,15 +76,15 @@ void fourier_sums(const FourierCall& call, const Threads& threads) {
                          points.blocks >= 4 * threads.count ? all.tiles : ceil_div(all.tiles, 2 * threads.count));
   const int count = affordable_threads(1.0 + points.edge * kTile * width * sizeof(T),
                                        std::clamp<std::int64_t>(points.blocks * frequencies.blocks, 1, threads.count));
-  std::vector<FourierBlock<T>> seats(seat_count(count));
+  std::vector<FourierBlock<T>> workspaces(workspace_count(count));
   std::int64_t cell = 0;
-  const auto claim = [&](int seat) {
+  const auto claim = [&](int workspace) {
     if (cell == points.blocks * frequencies.blocks) return false;
-    seats[seat].frequencies = frequencies.span(cell % frequencies.blocks);
-    seats[seat].points = points.span(cell++ / frequencies.blocks);
+    workspaces[workspace].frequencies = frequencies.span(cell % frequencies.blocks);
+    workspaces[workspace].points = points.span(cell++ / frequencies.blocks);
     return true;
   };
-  run_in_order({claim, [&](int seat, Scratch& scratch) { seats[seat].compute(call, turns, scratch); },
-                [&](int seat) { seats[seat].commit(call.totals); }},
+  run_in_order({claim, [&](int workspace, Scratch& scratch) { workspaces[workspace].compute(call, turns, scratch); },
+                [&](int workspace) { workspaces[workspace].commit(call.totals); }},
                count, threads);
 }

@@ -82,12 +82,12 @@ class SpinLock {
 
 class Queue {
  public:
-  Queue(const OrderedTasks& tasks, int seats, const Threads& threads)
+  Queue(const OrderedTasks& tasks, int workspaces, const Threads& threads)
       : tasks_(tasks),
         threads_(threads),
-        scratch_(callers_scratch(seats)),
-        states_(seats, State::kFree),
-        order_(seats) {}
+        scratch_(callers_scratch(workspaces)),
+        states_(workspaces, State::kFree),
+        order_(workspaces) {}
 
   ~Queue() {
     std::size_t kept = 0;
@@ -98,13 +98,13 @@ class Queue {
 
   void work(int worker) noexcept {
     try {
-      for (int seat = claim(worker); seat != kAbsent; seat = claim(worker)) {
+      for (int workspace = claim(worker); workspace != kAbsent; workspace = claim(worker)) {
         {
           [[maybe_unused]] const FlushDenormals flush;
-          scratch_[seat].reset();
-          tasks_.compute(seat, scratch_[seat]);
+          scratch_[workspace].reset();
+          tasks_.compute(workspace, scratch_[workspace]);
         }
-        finish(seat);
+        finish(workspace);
         poll_interrupt();
       }
     } catch (...) {
@@ -118,30 +118,30 @@ class Queue {
   }
 
  private:
-  static std::deque<Scratch>& callers_scratch(std::size_t seats) {
+  static std::deque<Scratch>& callers_scratch(std::size_t workspaces) {
     thread_local std::deque<Scratch> scratch;
-    if (scratch.size() < seats) scratch.resize(seats);
+    if (scratch.size() < workspaces) scratch.resize(workspaces);
     return scratch;
   }
 
-  // A worker keeps to its own seats, and to the first if it can, whose scratch is still in its cache.
+  // A worker keeps to its own workspaces, and to the first if it can, whose scratch is still in its cache.
   int claim(int worker) {
     for (;; std::this_thread::yield()) {
       const std::lock_guard<SpinLock> guard(lock_);
       if (error_) return kAbsent;
-      const int seat = 2 * worker + (states_[2 * worker] != State::kFree);
-      if (states_[seat] != State::kFree) continue;
-      if (!tasks_.claim(seat)) return kAbsent;
-      states_[seat] = State::kComputing;
-      order_[claimed_++ % order_.size()] = seat;
-      return seat;
+      const int workspace = 2 * worker + (states_[2 * worker] != State::kFree);
+      if (states_[workspace] != State::kFree) continue;
+      if (!tasks_.claim(workspace)) return kAbsent;
+      states_[workspace] = State::kComputing;
+      order_[claimed_++ % order_.size()] = workspace;
+      return workspace;
     }
   }
 
   // One thread at a time commits whatever is next in order, while the others go on computing.
-  void finish(int seat) {
+  void finish(int workspace) {
     std::unique_lock<SpinLock> guard(lock_);
-    states_[seat] = State::kComputed;
+    states_[workspace] = State::kComputed;
     if (committing_) return;
     committing_ = true;
     for (; committed_ < claimed_; ++committed_) {
@@ -169,8 +169,8 @@ class Queue {
 
   SpinLock lock_;
   enum class State { kFree, kComputing, kComputed };
-  std::vector<State> states_;  // by seat
-  std::vector<int> order_;     // the seats of the uncommitted tasks, as a ring
+  std::vector<State> states_;  // by workspace
+  std::vector<int> order_;     // the workspaces of the uncommitted tasks, as a ring
   std::size_t claimed_ = 0, committed_ = 0;
   bool committing_ = false;
   std::exception_ptr error_;
@@ -179,7 +179,7 @@ class Queue {
 }  // namespace
 
 void run_in_order(const OrderedTasks& tasks, int thread_count, const Threads& threads) {
-  Queue queue(tasks, seat_count(thread_count), threads);
+  Queue queue(tasks, workspace_count(thread_count), threads);
   const auto work = [](std::int64_t worker, std::int64_t, void* shared) { static_cast<Queue*>(shared)->work(worker); };
   if (thread_count == 1) {
     queue.work(0);

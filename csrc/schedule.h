@@ -47,20 +47,20 @@ class Scratch {
   std::size_t used_ = 0, mapped_from_ = 1 << 18;
 };
 
-// A task is computed into private state in one of a few seats, by whichever thread is free, and then
+// A task is computed into private state in one of a few workspaces, by whichever thread is free, and then
 // committed to the shared totals. Commits happen one at a time in task order, so results are reproducible.
 struct OrderedTasks {
-  std::function<bool(int seat)> claim;  // seats the next task, or returns false; runs one at a time
-  std::function<void(int seat, Scratch&)> compute;
-  std::function<void(int seat)> commit;
+  std::function<bool(int workspace)> claim;  // gives it the next task, or returns false; runs one at a time
+  std::function<void(int workspace, Scratch&)> compute;
+  std::function<void(int workspace)> commit;
 };
 
-// Two seats a thread, so that a short task does not wait for a long one before it.
-inline int seat_count(int threads) { return 2 * threads; }
+// Two workspaces a thread, so that a short task does not wait for a long one before it.
+inline int workspace_count(int threads) { return 2 * threads; }
 
-// How many threads can work within the scratch limit, if a seat takes so much. One always may.
-inline int affordable_threads(double seat_bytes, int wanted) {
-  return std::clamp<double>(kScratchBytes / (seat_count(1) * seat_bytes), 1, wanted);
+// How many threads can work within the scratch limit, if a workspace takes so much. One always may.
+inline int affordable_threads(double workspace_bytes, int wanted) {
+  return std::clamp<double>(kScratchBytes / (workspace_count(1) * workspace_bytes), 1, wanted);
 }
 
 void run_in_order(const OrderedTasks& tasks, int thread_count, const Threads& threads);

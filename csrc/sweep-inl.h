@@ -191,10 +191,10 @@ class BlockSweep {
 template <class T>
 void sweep(const Call& call, const Term* first, const Term* last, Outputs& outputs, const Threads& threads) {
   BlockCursor cursor(call, first, last, threads.count, sizeof(T));
-  std::vector<BlockSweep<T>> seats(seat_count(cursor.threads()));
-  run_in_order({[&](int seat) { return cursor.next(seats[seat].block); },
-                [&](int seat, Scratch& scratch) { seats[seat].compute(call, outputs, scratch); },
-                [&](int seat) { seats[seat].commit(call, outputs); }},
+  std::vector<BlockSweep<T>> workspaces(workspace_count(cursor.threads()));
+  run_in_order({[&](int workspace) { return cursor.next(workspaces[workspace].block); },
+                [&](int workspace, Scratch& scratch) { workspaces[workspace].compute(call, outputs, scratch); },
+                [&](int workspace) { workspaces[workspace].commit(call, outputs); }},
                cursor.threads(), threads);
 }
 

@@ -12,16 +12,18 @@ namespace kme {
 // Runs compute(task, scratch) for each task, and then, in order, commit(task, what compute returned).
 template <class Compute, class Commit>
 void run_tasks(std::int64_t count, int thread_count, const Threads& threads, Compute compute, Commit commit) {
-  struct Seat {
+  struct Workspace {
     std::int64_t task;
     const double* result;
   };
   thread_count = std::clamp<std::int64_t>(count, 1, thread_count);
-  std::vector<Seat> seats(seat_count(thread_count));
+  std::vector<Workspace> workspaces(workspace_count(thread_count));
   std::int64_t next = 0;
-  run_in_order({[&](int seat) { return (seats[seat].task = next++) < count; },
-                [&](int seat, Scratch& scratch) { seats[seat].result = compute(seats[seat].task, scratch); },
-                [&](int seat) { commit(seats[seat].task, seats[seat].result); }},
+  run_in_order({[&](int workspace) { return (workspaces[workspace].task = next++) < count; },
+                [&](int workspace, Scratch& scratch) {
+                  workspaces[workspace].result = compute(workspaces[workspace].task, scratch);
+                },
+                [&](int workspace) { commit(workspaces[workspace].task, workspaces[workspace].result); }},
                thread_count, threads);
 }
 

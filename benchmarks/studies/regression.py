@@ -20,6 +20,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 from torch import Tensor
 
+from benchmarks.runner import wait_for_idle_threads
 from benchmarks.studies import fashion
 from torchkme import nn
 
@@ -36,6 +37,7 @@ def split_of(table: np.ndarray, seed: int, in_order: bool) -> Split:
 
 
 def timed(call: Callable[[], _Result]) -> tuple[_Result, float]:
+    wait_for_idle_threads()
     start = time.perf_counter()
     return call(), time.perf_counter() - start
 

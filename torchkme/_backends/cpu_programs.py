@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import Any
 
 from torchkme._backends.formulas.factors import as_variables, grouped, profile_of
-from torchkme._backends.formulas.instructions import Code, instructions
+from torchkme._backends.formulas.instructions import Listing, instructions
 from torchkme._backends.terms import Factor, Plan, Term
 
 try:
@@ -55,7 +55,7 @@ def _factor(factor: Factor, repeats: int, formula: Any) -> Any:
     return simd.Factor(getattr(simd.Argument, factor.argument), compiled, *slots, repeats, factor.decays(), formula)
 
 
-def _formula(code: Code) -> Any:
+def _formula(code: Listing) -> Any:
     extents, operations = simd.Extent.__members__, simd.Operation.__members__
     variables = [simd.Variable(extents[side], *rest) for side, *rest in code.variables]
     programs = [[simd.Instruction(operations[name], *rest) for name, *rest in lines] for lines in code[3:]]

@@ -67,7 +67,7 @@ class Factor(NamedTuple):
         return self.argument == "dot" and (self.profile == IDENTITY if through_origin else is_affine(self.profile))
 
     def decays(self) -> bool:
-        """Whether f has a tail that a shift can lift. That of the indicator, and of its derivatives, stands for 0."""
+        """Whether f has a tail that a shift can scale. That of the indicator, and of its derivatives, stands for 0."""
         if self.argument != "distance" or self.x_offset is not None:
             return False
         profile = decode(self.profile)

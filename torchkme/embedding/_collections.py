@@ -51,6 +51,12 @@ def mmd_matrix(distributions: Distributions, kernel: Kernel | None = None) -> Te
         distributions: A batch of embeddings, or a sequence of embeddings or of samples, which may differ in size.
         kernel: For samples; embeddings bring their own. A median is taken on all samples, pooled.
 
+    Returns:
+        A symmetric (m, m) tensor.
+
+    Raises:
+        ValueError: If the samples differ in their columns, or the matrix would not fit in memory.
+
     Example:
         >>> mmd_matrix([[0.0, 1.0], [0.0, 1.0, 2.0]], Gaussian(1.0))
         tensor([[0.0000, 0.3434],
@@ -63,6 +69,12 @@ def mmd_matrix(distributions: Distributions, kernel: Kernel | None = None) -> Te
 
 def distribution_pca(distributions: Distributions, rank: int, kernel: Kernel | None = None) -> DistributionPCA:
     """The ``rank`` principal components of m distributions. For the other arguments, see :func:`mmd_matrix`.
+
+    Returns:
+        A :class:`DistributionPCA`, with the scores of the distributions.
+
+    Raises:
+        ValueError: If the rank is out of range, or a cell is NaN or infinite.
 
     Example:
         >>> distribution_pca([torch.randn(100, 2) + shift for shift in range(5)], rank=2).scores.shape

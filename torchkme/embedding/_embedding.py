@@ -362,6 +362,12 @@ def joint(
         kernel_y: The same for y.
         weights: As for :class:`Embedding`.
 
+    Returns:
+        An :class:`Embedding` whose atoms hold the columns of x, then those of y.
+
+    Raises:
+        ValueError: If the rows differ in number, or the atoms' dtype would round an integer.
+
     Example:
         >>> joint(torch.randn(9, 2), torch.randn(9, 3)).marginal(1).atoms.shape
         torch.Size([9, 3])

@@ -24,6 +24,9 @@ def characteristic_function(mu: Embedding, frequencies: ArrayLike) -> Tensor:
     Shape:
         frequencies is (f, d), or (f,) for scalars. The result is complex, of shape (f,) or (batch, f).
 
+    Raises:
+        ValueError: If the frequencies and the atoms differ in their columns.
+
     Example:
         >>> characteristic_function(Embedding(None, [0.0, 1.0]), [0.0, torch.pi / 2])
         tensor([1.0000+0.0000j, 0.5000+0.5000j])
@@ -51,6 +54,12 @@ def spectral_mmd2(mu: Embedding, nu: Embedding, features: int = 2048, generator:
         nu: Another, with the same kernel.
         features: Twice the number of random frequencies. The error falls as its root.
         generator: The source of randomness; by default torch's global one.
+
+    Returns:
+        A scalar: float64 for float64 input, else float32.
+
+    Raises:
+        ValueError: If the kernel is not stationary.
     """
     difference = check_embedding(mu, "mu") - check_embedding(nu, "nu")
     frequencies, weights = sample_frequencies(mu.kernel, mu.atoms.shape[1], frequency_count(features), generator)

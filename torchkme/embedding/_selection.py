@@ -54,6 +54,12 @@ def replicator_flow(population: Embedding, growth_rate: Observable, time: ArrayL
 
     A vector of times gives a batch.
 
+    Returns:
+        The population at that time, with the same atoms.
+
+    Raises:
+        ValueError: If a weight is negative, all weights are 0, or the values are not one for each atom.
+
     Example:
         >>> replicator_flow(Embedding(None, [0.0, 1.0]), lambda x: x, time=1.0).weights
         tensor([0.2689, 0.7311])
@@ -65,7 +71,14 @@ def replicator_flow(population: Embedding, growth_rate: Observable, time: ArrayL
 
 
 def replicator_velocity(population: Embedding, growth_rate: Observable) -> Embedding:
-    """``d mu / dt`` under that flow: the covariance operator applied to the rate. Its mass is 0."""
+    """``d mu / dt`` under that flow: the covariance operator applied to the rate. Its mass is 0.
+
+    Returns:
+        A signed embedding on the same atoms.
+
+    Raises:
+        ValueError: If a weight is negative, all weights are 0, or the values are not one for each atom.
+    """
     before = probabilities(check_embedding(population, "population").weights)
     rates = scalars_at(population.atoms, growth_rate, "growth_rate")
     return _reweighted(population, deviations(before, rates.to(working_dtype(before, rates))))
@@ -86,6 +99,12 @@ def price(
         fitness: As in :meth:`Embedding.select`, like ``log_fitness``.
         trait: Of any shape per atom; by default the atom itself.
         offspring: The mean trait of each parent's offspring; by default the parent's.
+
+    Returns:
+        A :class:`Price` of tensors, each with the shape of one atom's trait.
+
+    Raises:
+        ValueError: If a weight or a fitness is negative or not finite, or no atom survives.
 
     Example:
         >>> price(Embedding(None, [0.0, 1.0]), fitness=[1.0, 3.0]).total
@@ -115,6 +134,12 @@ def price_operator(
 
     A part's inner product with an RKHS function is that part of :func:`price` for the function as a trait.
     ``offspring`` gives each parent's offspring as a point; by default it is the parent.
+
+    Returns:
+        A :class:`Price` of embeddings.
+
+    Raises:
+        ValueError: If a weight or a fitness is negative or not finite, or no atom survives.
     """
     step = selection_step(check_embedding(population, "population").atoms, population.weights, fitness, log_fitness)
     selected = _reweighted(population, step.after())
@@ -125,7 +150,14 @@ def price_operator(
 def selection_kl(
     population: Embedding, fitness: Observable | None = None, *, log_fitness: Observable | None = None
 ) -> SelectionKL:
-    """How far :meth:`Embedding.select` moves the population, both ways. It takes that method's arguments."""
+    """How far :meth:`Embedding.select` moves the population, both ways. It takes that method's arguments.
+
+    Returns:
+        A :class:`SelectionKL`.
+
+    Raises:
+        ValueError: If a weight or a fitness is negative or not finite, or no atom survives.
+    """
     weights = to_widest(check_embedding(population, "population").weights)  # as each sum cancels to first order
     step = selection_step(population.atoms, weights, fitness, log_fitness)
     log_ratio, dies_out = step.log_ratio(), weights.new_zeros((), dtype=torch.bool)
@@ -146,6 +178,12 @@ def natural_gradient(population: Embedding, objective: Observable, statistics: O
         population: The current member of the family.
         objective: One number per atom.
         statistics: The family's (n, s) sufficient statistics T; by default the atoms. They may be redundant.
+
+    Returns:
+        An (s,) tensor, with the batch axes of the weights before it.
+
+    Raises:
+        ValueError: If a weight is negative, all weights are 0, or the values are not one for each atom.
 
     Example:
         >>> natural_gradient(Embedding(None, [0.0, 1.0, 3.0]), lambda x: 2 * x + 5)

@@ -70,6 +70,12 @@ def mercer(kernel: Kernel | None, x: ArrayLike, rank: int, weights: ArrayLike | 
         rank: The number of eigenpairs.
         weights: One per row, none negative, scaled to sum to 1. Rows of weight 0 are left out.
 
+    Returns:
+        A :class:`Mercer`, with the eigenvalues and eigenfunctions.
+
+    Raises:
+        ValueError: If the kernel is not positive definite, or the weights are not one for each row.
+
     Example:
         >>> mercer(Gaussian(1.0), torch.randn(50_000), rank=3).eigenvalues.round(decimals=2)
         tensor([0.6200, 0.2400, 0.0900])
@@ -86,6 +92,12 @@ def mercer(kernel: Kernel | None, x: ArrayLike, rank: int, weights: ArrayLike | 
 
 def kernel_pca(kernel: Kernel | None, x: ArrayLike, rank: int) -> KernelPCA:
     """Principal component analysis in the kernel's feature space. For the arguments, see :func:`mercer`.
+
+    Returns:
+        A :class:`KernelPCA`, with the variances and their directions.
+
+    Raises:
+        ValueError: If the kernel is neither positive definite nor ``Energy()``.
 
     Example:
         >>> kernel_pca(Gaussian(1.0), torch.randn(1000, 3), rank=2).transform(torch.randn(5, 3)).shape

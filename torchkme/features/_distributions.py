@@ -17,14 +17,14 @@ from torch import Tensor
 from torchkme._inputs import as_floating, as_points, check_fits, to_widest, working_dtype
 from torchkme._progress import Advance, progress_bar
 from torchkme._text import check_not_text, is_text
-from torchkme.features._function import Function
+from torchkme.features._function import KernelExpansion
 from torchkme.features._held_out import SmallRegression
 from torchkme.features.tuning import choose, is_default, label_numbers, observations
 from torchkme.gram import spread_rows
 from torchkme.kernels import Delta, Kernel
 
 # (a resolved kernel, x, targets, a ridge) -> the fit, with an intercept
-Regress: TypeAlias = Callable[[Kernel, Tensor, Tensor, float], Function]
+Regress: TypeAlias = Callable[[Kernel, Tensor, Tensor, float], KernelExpansion]
 
 _MOST_RESIDUALS, _FEWEST_NEIGHBOURS, _PROBES = 2000, 40, 400
 _FEWEST_ROWS, _MOST_LABELS = 3, 32
@@ -130,7 +130,7 @@ def _of_numbers(
     shift = choice.ridge * len(x) / found.copies
     if found.copies > 1:
         x, y = x[found.rows], y[found.rows]
-    mean: Function | Callable[[Tensor], Tensor]
+    mean: KernelExpansion | Callable[[Tensor], Tensor]
     if len(x) <= _MOST_RESIDUALS:
         nearby, block = SmallRegression(choice.kernel, x, y, shift), _block(choice.block, len(x))
         mean, (residuals, uncertainties) = nearby.means, nearby.held_out(block)

@@ -10,7 +10,7 @@ from torchkme.gram import LazyGram
 from torchkme.kernels import Kernel
 
 
-class Function(NamedTuple):
+class KernelExpansion(NamedTuple):
     """``intercept + sum_i coefficients[i] k(points[i], .)``, with c outputs.
 
     The (p, c) coefficients may be wider than the data. The (c,) intercept has the dtype of the values.
@@ -41,7 +41,7 @@ class Regression(Protocol):
     kernel: Kernel
     points: Tensor  # on which the fitted functions are expanded
 
-    def fit(self, targets: Tensor) -> Function:
+    def fit(self, targets: Tensor) -> KernelExpansion:
         """The fit to (n, c) targets."""
 
     def weights(self, values: Tensor, mass: Tensor) -> Tensor:

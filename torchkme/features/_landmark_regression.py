@@ -10,7 +10,7 @@ from tqdm.auto import tqdm
 from torchkme._columns import columns_of, in_order
 from torchkme._inputs import ArrayLike, as_paired, as_tensor, check_finite, working_dtype
 from torchkme._state import reusable
-from torchkme.features._function import Function
+from torchkme.features._function import KernelExpansion
 from torchkme.kernels import Kernel
 from torchkme.kernels.arguments import resolved
 from torchkme.solvers import LandmarkBasis, NormalEquations, Nystrom, pays_to_iterate, solve_directly, solve_iteratively
@@ -26,7 +26,7 @@ class LandmarkRegression:
         self.center, self.solver, self.differentiable = center, solver, torch.is_grad_enabled()
         self.factorisation: tuple[LandmarkBasis, Tensor] | None = None
 
-    def fit(self, targets: Tensor, once: bool = False) -> Function:
+    def fit(self, targets: Tensor, once: bool = False) -> KernelExpansion:
         """``once`` says that no gradient and no other fit will follow, so the full factorisation need not pay."""
         targets = targets.to(working_dtype(targets, self.x))
         mean = targets.mean(0) * self.center
@@ -39,7 +39,7 @@ class LandmarkRegression:
             right = self.kernel(self.points, self.x) @ centred / len(self.x)
             coefficients = solve_directly(basis, right, self.solver, mean.dtype)
             level = (means * coefficients).sum(0)
-        return Function(self.kernel, self.points, coefficients, (mean - level * self.center).to(mean.dtype))
+        return KernelExpansion(self.kernel, self.points, coefficients, (mean - level * self.center).to(mean.dtype))
 
     def weights(self, values: Tensor, mass: Tensor) -> Tensor:
         basis, means = self._factorised()
@@ -60,7 +60,7 @@ class LandmarkRegression:
 
 def fit_chunks(
     kernel: Kernel, chunks: Iterable[Sequence[ArrayLike]], ridge: Tensor, center: bool, solver: Nystrom
-) -> tuple[Function, torch.Size]:
+) -> tuple[KernelExpansion, torch.Size]:
     """The fit from one pass over the chunks, and the shape of one target."""
     pairs = _checked(tqdm(chunks, desc="Chunks") if solver.progress else chunks)
     if (first := next(pairs, None)) is None:
@@ -82,7 +82,7 @@ def fit_chunks(
     means, mean = equations.means(), total / equations.count * center
     coefficients = solve_directly(equations.factorise()[0], right / equations.count - means * mean, solver, dtype)
     intercept = (origin + mean - (means * coefficients).sum(0)) * center
-    return Function(kernel, landmarks, coefficients, intercept.to(dtype)), shape
+    return KernelExpansion(kernel, landmarks, coefficients, intercept.to(dtype)), shape
 
 
 def _checked(chunks: Iterable[Sequence[ArrayLike]]) -> Iterator[tuple[Tensor, Tensor]]:

@@ -5,7 +5,7 @@ from torch import Tensor
 from torchkme._inputs import working_dtype
 from torchkme._numerics import safe_sqrt
 from torchkme.features._cholesky import pivoted_cholesky
-from torchkme.features._function import Function
+from torchkme.features._function import KernelExpansion
 from torchkme.gram import LazyGram
 from torchkme.kernels import Kernel
 from torchkme.solvers import Report, Solver, Woodbury
@@ -37,9 +37,9 @@ class LowRankRegression:
         self.roots = factor.new_ones(len(x), 1) if importance is None else safe_sqrt(importance.to(factor))[:, None]
         self.inverse = Woodbury(factor if importance is None else factor * self.roots, shift)
 
-    def fit(self, targets: Tensor) -> Function:
+    def fit(self, targets: Tensor) -> KernelExpansion:
         intercept = targets.new_zeros(targets.shape[1], dtype=working_dtype(targets, self.points))
-        return Function(self.kernel, self.points, self._solve(targets), intercept)
+        return KernelExpansion(self.kernel, self.points, self._solve(targets), intercept)
 
     def weights(self, values: Tensor, mass: Tensor) -> Tensor:
         return self._solve(values)

@@ -89,8 +89,8 @@ def with_moments(weights: Tensor, points: Tensor, moments: Moments) -> Tensor:
     products = _second_moment(weights, terms)
     # Where moments conflict, as those of a column with two values may, the second ones give way.
     give = torch.cat([identity.new_full((1 + p,), _JITTER / 100), identity.new_full((len(rows),), _GIVE)])
-    lifted = products + give.diag() * products.diagonal(0, -2, -1).mean(-1)[:, None, None]
-    correction = torch.linalg.solve(lifted, (targets - products[:, 0])[..., None])
+    jittered = products + give.diag() * products.diagonal(0, -2, -1).mean(-1)[:, None, None]
+    correction = torch.linalg.solve(jittered, (targets - products[:, 0])[..., None])
     weights = weights * (1 + (terms @ correction)[..., 0])
     return weights / weights.sum(-1, keepdim=True)
 

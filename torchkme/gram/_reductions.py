@@ -44,7 +44,7 @@ class Reducer:
     def form(self, terms: Terms, nonnegative: bool = False, stationary: Sequence[Tensor] = ()) -> Tensor:
         """The sum of all entries of all terms, which may differ in shape. Its gradients come from the same sweep.
 
-        ``nonnegative`` says that only rounding could make the sum negative, and lifts it to 0 if so. It is
+        ``nonnegative`` says that only rounding could make the sum negative, and raises it to 0 if so. It is
         ignored for terms with a formula, which nothing has shown to be positive. The first derivative in the
         ``stationary`` operands is known to be 0.
         """

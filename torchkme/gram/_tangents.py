@@ -63,18 +63,18 @@ def _factor_tangents(
         return
     if {factor.x_offset, factor.y_offset} & active:
         yield 1, (offset_factor(moving[factor.x_offset], moving[factor.y_offset]),)
-    bare = factor._replace(x_offset=None, y_offset=None)
+    uncentred = factor._replace(x_offset=None, y_offset=None)
     if factor.argument in ("formula", "direction"):
         # A formula gains a direction. A direction enters linearly, so its tangent takes its place.
         direction = Factor("direction", "", *[moving[slot] if slot in active else None for slot in factor[2:5]])
         if direction.roles():
-            yield 1, (bare, direction) if factor.argument == "formula" else (direction,)
+            yield 1, (uncentred, direction) if factor.argument == "formula" else (direction,)
         return
     slope = profiles.decode(factor.profile).derivative()
     if not any(slope.weights):
         return
-    outer = () if factor.profile == IDENTITY else (bare._replace(profile=slope.encode()),)
-    for multiple, inner in _argument_tangents(bare._replace(profile=IDENTITY), moving, active):
+    outer = () if factor.profile == IDENTITY else (uncentred._replace(profile=slope.encode()),)
+    for multiple, inner in _argument_tangents(uncentred._replace(profile=IDENTITY), moving, active):
         yield multiple, (*outer, inner)
 
 

@@ -25,7 +25,7 @@ class Total:
     stationary: tuple[Tensor, ...] = ()
 
     def value(self, nonnegative: bool = False) -> Tensor:
-        """With ``nonnegative``, a value that only rounding can have made negative is lifted to 0."""
+        """With ``nonnegative``, a value that only rounding can have made negative is raised to 0."""
         return self.reducer.form(self.terms, nonnegative, self.stationary)
 
     def plus(self, scalar: Tensor) -> "Total":

@@ -179,8 +179,10 @@ class RadialKernel(Kernel):
     def extra_repr(self) -> str:
         bandwidth = self.bandwidth
         settings = [f"bandwidth={bandwidth if isinstance(bandwidth, str) else bandwidth.tolist()!r}"]
-        settings += ["learnable=True"] * (self.log_stretch is not None)
-        settings += [f"scales={self.scales}"] * (self.scales != (1.0,))
+        if self.log_stretch is not None:
+            settings.append("learnable=True")
+        if self.scales != (1.0,):
+            settings.append(f"scales={self.scales}")
         return ", ".join(settings)
 
 

@@ -198,7 +198,7 @@ def copied(module: _Module, copy_buffer: _Copy, copy_parameter: _Copy) -> _Modul
         if isinstance(made, nn.Parameter) and original not in known:  # of a bound method; no optimiser can have it
             made.requires_grad_(False)
     # A kernel that is used twice may meet other points in each place, so each place needs its own median.
-    for pair in [part for part in result.modules() if isinstance(part, Pair)]:
+    for pair in [part for part in result.modules() if isinstance(part, Combination)]:
         if _unresolved(pair.left) & _unresolved(pair.right):
             pair.right = copied(pair.right, _itself, _itself)
     return result
@@ -229,7 +229,7 @@ def register_positive(module: nn.Module, attribute: str, value: ArrayLike | floa
         module.register_buffer(attribute, as_floating(value) if value.requires_grad else as_floating(value).clone())
 
 
-class Pair(Kernel):
+class Combination(Kernel):
     def __init__(self, left: Kernel, right: Kernel) -> None:
         super().__init__()
         self.left, self.right = left, right
@@ -237,7 +237,7 @@ class Pair(Kernel):
         self.is_positive_definite = left.is_positive_definite and right.is_positive_definite
 
 
-class Sum(Pair):
+class Sum(Combination):
     """``left + right``."""
 
     def __init__(self, left: Kernel, right: Kernel) -> None:
@@ -254,7 +254,7 @@ class Sum(Pair):
         return lambda i, j: left(i, j) + right(i, j)
 
 
-class Product(Pair):
+class Product(Combination):
     """``left * right``, on the same points."""
 
     def __init__(self, left: Kernel, right: Kernel) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torchkme._inputs import as_floating, check_finite, without_half
 from torchkme._progress import Advance
 from torchkme.kernels._bandwidth import RadialKernel
-from torchkme.kernels._base import Blocks, Kernel, Multiple, Pair, Pool, Product, Sum, View, blocks_of
+from torchkme.kernels._base import Blocks, Combination, Kernel, Multiple, Pool, Product, Sum, View, blocks_of
 from torchkme.kernels._deep import Deep
 from torchkme.kernels._joint import TensorProduct
 
@@ -40,7 +40,7 @@ def without_encoders(kernel: Kernel, rows: Tensor) -> tuple[Kernel, Tensor]:
     if isinstance(kernel, Multiple):
         inner, features = without_encoders(kernel.kernel, rows)
         return _SameMultiple(inner, kernel.gain), features
-    assert isinstance(kernel, Pair)
+    assert isinstance(kernel, Combination)
     (x,), (y,) = kernel._halves([rows]) if isinstance(kernel, TensorProduct) else ([rows], [rows])
     (left, x), (right, y) = without_encoders(kernel.left, x), without_encoders(kernel.right, y)
     parts = _OnColumns(left, 0, x.shape[1]), _OnColumns(right, x.shape[1], None)

@@ -8,11 +8,11 @@ from torch import Tensor
 from torchkme._inputs import check_count
 from torchkme.gram import multiplied
 from torchkme.kernels._bandwidth import RadialKernel
-from torchkme.kernels._base import Blocks, Kernel, Pair, Pool, View, blocks_of
+from torchkme.kernels._base import Blocks, Combination, Kernel, Pool, View, blocks_of
 from torchkme.kernels.arguments import kernel_or_default
 
 
-class TensorProduct(Pair):
+class TensorProduct(Combination):
     """``kernel_x(x, x') * kernel_y(y, y')`` on rows that hold x and y side by side: the kernel of joint distributions.
 
     Args:

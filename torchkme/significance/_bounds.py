@@ -61,6 +61,12 @@ def mmd2_bounds(x: ArrayLike, y: ArrayLike, kernel: Kernel | None = None, atol: 
         kernel: A positive definite kernel; by default a Gaussian with the pooled median as its bandwidth.
         atol: The largest width to accept.
 
+    Returns:
+        The :class:`Bounds`.
+
+    Raises:
+        ValueError: If the kernel is not positive definite, a cell is not finite, or atol is below rounding.
+
     Example:
         >>> bounds = mmd2_bounds(torch.randn(100_000, 2), torch.randn(100_000, 2) + 0.1)
         >>> bounds.upper - bounds.lower <= 1e-6

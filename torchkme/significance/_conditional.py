@@ -67,6 +67,12 @@ def conditional_independence_test(
         block: So many consecutive rows share a sign. None chooses, and 1 declares the rows independent.
         progress: Whether to show a bar. By default one appears after a few seconds, on a terminal or in a notebook.
 
+    Returns:
+        A :class:`PermutationResult`, with the p-value, the statistic and its null draws.
+
+    Raises:
+        ValueError: If the samples are unpaired, too short or not finite, or a series' dependence is too long.
+
     Example:
         >>> z = torch.randn(400)
         >>> x = z.sin() + torch.randn(400)

@@ -44,6 +44,12 @@ def goodness_of_fit_test(
         block: So many consecutive rows share a sign. None chooses, and 1 declares the rows independent.
         progress: Whether to show a bar. By default one appears after a few seconds, on a terminal or in a notebook.
 
+    Returns:
+        A :class:`PermutationResult`, with the p-value, the statistic and its null draws.
+
+    Raises:
+        ValueError: If the shapes do not fit together, a cell is NaN or infinite, or a series' dependence is too long.
+
     Example:
         >>> goodness_of_fit_test(torch.randn(300, 2) + 0.5, lambda x: -x).pvalue
         0.001

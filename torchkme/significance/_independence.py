@@ -57,6 +57,12 @@ def independence_test(
         block: So many consecutive rows move together. None chooses, and 1 declares the rows independent.
         progress: Whether to show a bar. By default one appears after a few seconds, on a terminal or in a notebook.
 
+    Returns:
+        A :class:`PermutationResult`, with the p-value, the statistic and its null draws.
+
+    Raises:
+        ValueError: If the shapes do not fit together, a cell is NaN or infinite, or a series' dependence is too long.
+
     Example:
         >>> x = torch.randn(300)
         >>> independence_test(x, x.square() + torch.randn(300)).pvalue

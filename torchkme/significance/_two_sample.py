@@ -55,6 +55,12 @@ def two_sample_test(
         block: So many consecutive rows change sides together. None chooses, and 1 declares the rows independent.
         progress: Whether to show a bar. By default one appears after a few seconds, on a terminal or in a notebook.
 
+    Returns:
+        A :class:`PermutationResult`, with the p-value, the statistic and its null draws.
+
+    Raises:
+        ValueError: If the shapes do not fit together, a cell is NaN or infinite, or a series' dependence is too long.
+
     Example:
         >>> two_sample_test(torch.randn(200, 3), torch.randn(300, 3) + 1).pvalue
         0.001

@@ -107,7 +107,7 @@ class NormalEquations:
         return self.origin + self.sums / self.count
 
     def factorise(self) -> tuple[LandmarkBasis, Tensor]:
-        """The basis that it makes orthonormal, and its penalty: lifted above rounding, as landmarks may coincide."""
+        """The basis that it makes orthonormal, and its penalty: raised above rounding, as landmarks may coincide."""
         drift = self.sums / self.count
         moments = self.products / self.count - drift * drift.mT
         if not self.center:

@@ -20,7 +20,7 @@ def low_rank_preconditioner(matrix: Matrix, shift: float, rank: int) -> Woodbury
     factor, _, residual = pivoted_factor(
         matrix, diagonal, min(rank, n), enough=lambda done: max(shift, rounding) * _enough(done, n)
     )
-    inverse = Woodbury(factor, max(shift + float(residual.mean()), rounding), lifted=True)
+    inverse = Woodbury(factor, max(shift + float(residual.mean()), rounding), jittered=True)
     return None if inverse.is_singular else inverse
 
 

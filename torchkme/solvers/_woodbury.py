@@ -5,7 +5,7 @@ from torch import Tensor
 
 from torchkme.solvers._cholesky import cholesky_solve, row_products
 
-_LIFT = 32  # roundings of the identity
+_JITTER = 32  # roundings of the identity
 
 
 class Woodbury:
@@ -14,17 +14,17 @@ class Woodbury:
     Args:
         factor: F. A column-major one is quicker.
         shift: A positive number.
-        lifted: Adds a few roundings of the identity. A preconditioner must stay positive definite, and cancellation
+        jittered: Adds a few roundings of the identity. A preconditioner must stay positive definite, and cancellation
             could turn its largest directions negative.
 
     Attributes:
         is_singular: Whether the factor's dtype loses the shift. Solves are then meaningless.
     """
 
-    def __init__(self, factor: Tensor, shift: float, lifted: bool = False) -> None:
+    def __init__(self, factor: Tensor, shift: float, jittered: bool = False) -> None:
         products = row_products(factor.mT)
         products.diagonal().add_(shift)
-        self.factor, self.identity = factor, 1 + _LIFT * torch.finfo(factor.dtype).eps if lifted else 1
+        self.factor, self.identity = factor, 1 + _JITTER * torch.finfo(factor.dtype).eps if jittered else 1
         self.lower, self._failure = torch.linalg.cholesky_ex(products)
 
     @property

@@ -72,6 +72,12 @@ def dhsic(
         distributed: The value of the global batch; see :func:`mmd2`.
         group: The process group for that.
 
+    Returns:
+        A scalar: float64 for float64 input, else float32.
+
+    Raises:
+        ValueError: If there are fewer than two variables, their rows differ, or a kernel does not suit.
+
     Example:
         >>> x, y = torch.tensor([1, 1, -1, -1]), torch.tensor([1, -1, 1, -1])
         >>> dhsic([x, y, x * y], Delta())

@@ -55,6 +55,12 @@ def hsic(
         distributed: The value of the global batch; see :func:`mmd2`.
         group: The process group for that.
 
+    Returns:
+        A scalar: float64 for float64 input, else float32.
+
+    Raises:
+        ValueError: If the shapes or devices do not fit together, there are too few rows, or unbiased has weights.
+
     Example:
         >>> hsic([0.0, 1.0], [0.0, 1.0], Gaussian(1.0), Gaussian(1.0))
         tensor(0.0387)
@@ -93,6 +99,12 @@ def cka(
     the biased linear CKA of two independent 256 x 4,096 samples is 0.94, and the unbiased one is near 0. The biased
     value suits a penalty on a few features, as it is never negative, and reproduces ``dcor``. For all pairs of many
     layers, use :func:`cka_matrix`.
+
+    Returns:
+        A scalar: float64 for float64 input, else float32.
+
+    Raises:
+        ValueError: If the shapes or devices do not fit together, or there are too few rows.
     """
     reducer = reducer_for(distributed, group)
     x, y = reducer.gather(x=x, y=y)

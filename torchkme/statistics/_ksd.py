@@ -36,6 +36,12 @@ def ksd2(
         distributed: The value of the global batch; see :func:`mmd2`. The score sees this rank's rows only.
         group: The process group for that.
 
+    Returns:
+        A scalar: float64 for float64 input, else float32.
+
+    Raises:
+        ValueError: If the scores' shape is not that of x, or the kernel is not twice differentiable.
+
     Example:
         >>> ksd2([0.0], lambda x: -x, Gaussian(1.0))
         tensor(1.)

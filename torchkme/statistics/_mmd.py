@@ -87,7 +87,14 @@ def mmd2(
 
 
 def mmd(x: ArrayLike, y: ArrayLike, kernel: Kernel | None = None) -> Tensor:
-    """The MMD: the root of the biased :func:`mmd2`, and a distance. At 0 its gradient is 0."""
+    """The MMD: the root of the biased :func:`mmd2`, and a distance. At 0 its gradient is 0.
+
+    Returns:
+        A scalar: float64 for float64 input, else float32.
+
+    Raises:
+        ValueError: If the shapes or devices do not fit together.
+    """
     x, y = as_comparable(x, y)
     squared = mmd2(x, y, kernel)
     if x.shape == y.shape:  # the root would magnify rounding of 1e-8 to 1e-4

@@ -36,6 +36,12 @@ def mmd_power(
         distributed: The value of the global batch; see :func:`mmd2`.
         group: The process group for that.
 
+    Returns:
+        A scalar: float64 for float64 input, else float32.
+
+    Raises:
+        ValueError: If the samples differ in their rows or columns.
+
     Example:
         >>> kernel = Gaussian(1.0, learnable=True)
         >>> (-mmd_power(torch.randn(200, 2), 2 * torch.randn(200, 2), kernel)).backward()

@@ -53,7 +53,7 @@ def chunked_mmd2(
         >>> chunked_mmd2(np.load("x.npy", mmap_mode="r"), [0.0, 1.0, 2.0], Gaussian(1.0))
         tensor(0.1179, dtype=torch.float64)
     """
-    samples = Rows(x, "x", 1 + unbiased), Rows(y, "y", 1 + unbiased)
+    samples = Rows(x, "x", 2 if unbiased else 1), Rows(y, "y", 2 if unbiased else 1)
     check_alike(*samples, axis=1)
     sweep = _Sweep(samples, device, chunk_rows, distributed, group)
     kernel = sweep.fixed(kernel_or_default(kernel), samples)
@@ -122,7 +122,7 @@ def chunked_hsic(
             sides = [(part[i],) * 2 if i == j else (part[i], part[j]) for part in offsets]
             product = pair[0].less_offsets(*sides[0]) * pair[1].less_offsets(*sides[1])
             total += 2 * product.sum() if i != j else (product.off_diagonal() if unbiased else product).sum()
-    total = sweep.summed(total) / (n * (n - 3 * unbiased))
+    total = sweep.summed(total) / (n * (n - 3 if unbiased else n))
     return total if unbiased or not all(kernel.is_conditionally_positive for kernel in kernels) else total.clamp_min(0)
 
 

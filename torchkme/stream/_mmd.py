@@ -76,7 +76,7 @@ class StreamingMMD(Stream):
         mass, squared_mass = sums[:, -1:], squares[:, -1:]
         if not (mass > int(unbiased)).all():
             raise ValueError(
-                f"compute needs at least {1 + unbiased} row(s) of both x and y, got {mass.flatten().tolist()}. "
+                f"compute needs at least {2 if unbiased else 1} row(s) of both x and y, got {mass.flatten().tolist()}. "
                 "Call update first."
             )
         means = sums[:, :-1] / mass

@@ -15,13 +15,13 @@ _VALUES, _WEIGHTS = 0, 1  # the two registers that the core provides
 _MOST_SCALARS = 100_000  # beyond these, writing the code would take longer than torch's tiles
 
 
-class Step(NamedTuple):
+class Assignment(NamedTuple):
     operation: str
     target: Node
     inputs: tuple[Node, ...]
 
 
-class Code(NamedTuple):
+class Listing(NamedTuple):
     registers: list[str]
     variables: list[tuple[str, int, int, int]]  # the side, the slot, the first register and the width
     constants: list[tuple[int, float]]
@@ -30,7 +30,7 @@ class Code(NamedTuple):
     gradients: list[tuple[Any, ...]]
 
 
-def instructions(group: Sequence[Factor], wanted: Container[int]) -> Code | None:
+def instructions(group: Sequence[Factor], wanted: Container[int]) -> Listing | None:
     """For a formula and its directions, as factors of variables. None if it is too long."""
     output = formula_expression(*group)
     variables = list(dict.fromkeys([part for factor in group for _, part in factor.roles()]))
@@ -41,7 +41,7 @@ def instructions(group: Sequence[Factor], wanted: Container[int]) -> Code | None
 
     graph = Graph(_WEIGHT)
     value = _for_each_pair(graph, graph.signed(graph.of(output)[0]))
-    value_steps = _steps([Step("pull", value, (value,))], ())[:-1]
+    value_steps = _steps([Assignment("pull", value, (value,))], ())[:-1]
     # Scalars of the whole pair are few and dear, so the gradients reuse them. Those of each feature are redone.
     computed = {step.target for step in value_steps}
     reusable = {own[0].node for own in graph.entries.values() if len(own) == 1} & computed
@@ -60,13 +60,13 @@ def _for_each_pair(graph: Graph, node: Node) -> Node:
     return node if node.is_pairwise else graph.node("copy", node, sides=("x", "y"))
 
 
-def _pull(graph: Graph, target: Node, share: Node, is_negated: bool) -> Step:
+def _pull(graph: Graph, target: Node, share: Node, is_negated: bool) -> Assignment:
     factors = share.inputs if share.operation == "multiply" else (share, graph.one.node)
     factors = tuple([_for_each_pair(graph, node) if node.sides == {"y"} else node for node in factors])
-    return Step("pull_negated" if is_negated else "pull", target, factors)
+    return Assignment("pull_negated" if is_negated else "pull", target, factors)
 
 
-def _steps(pulls: Iterable[Step], known: Container[Node]) -> list[Step]:
+def _steps(pulls: Iterable[Assignment], known: Container[Node]) -> list[Assignment]:
     """Depth first, so that one feature is finished before the next begins and few registers are live."""
     steps, done = [], set[Node]()
     for pull in pulls:
@@ -79,20 +79,20 @@ def _steps(pulls: Iterable[Step], known: Container[Node]) -> list[Step]:
                 pending.append(missing[0])
             else:
                 done.add(node)
-                steps.append(Step(node.operation, node, node.inputs))
+                steps.append(Assignment(node.operation, node, node.inputs))
         steps.append(pull)
     return steps
 
 
-def _fused(steps: Sequence[Step], kept: Container[Node]) -> list[Step]:
+def _fused(steps: Sequence[Assignment], kept: Container[Node]) -> list[Assignment]:
     """A product or a magnitude that only the next step adds never goes through memory."""
-    uses, result = Counter([source for step in steps for source in step.inputs]), list[Step]()
+    uses, result = Counter([source for step in steps for source in step.inputs]), list[Assignment]()
     for step in steps:
         last = result[-1] if result else step
         is_private = last.target in step.inputs and uses[last.target] == 1 and last.target not in kept
         if step.operation == "add" and last.operation in ("multiply", "abs") and is_private:
             (other,) = [source for source in step.inputs if source is not last.target]
-            result[-1] = Step(
+            result[-1] = Assignment(
                 "add_abs" if last.operation == "abs" else "multiply_add", step.target, (*last.inputs, other)
             )
         else:
@@ -105,14 +105,14 @@ class _Allocator:
 
     def __init__(self, graph: Graph, variables: Sequence[Expression], value: Node, kept: Container[Node]) -> None:
         self.kept, self.places = kept, {value: _VALUES, graph.weight: _WEIGHTS}
-        self.result, self.free = Code(["tile", "tile"], [], [], [], [], []), list[int]()
+        self.result, self.free = Listing(["tile", "tile"], [], [], [], [], []), list[int]()
         for part in variables:
             side, slot, width = part.settings
             self.result.variables.append((side, slot, len(self.result.registers), width))
             self.places |= {scalar.node: self._new(side) for scalar in graph.of(part)}
 
-    def code(self, value: Sequence[Step], gradients: Sequence[Step]) -> Code:
-        def is_hoisted(step: Step) -> bool:
+    def code(self, value: Sequence[Assignment], gradients: Sequence[Assignment]) -> Listing:
+        def is_hoisted(step: Assignment) -> bool:
             return not step.target.is_pairwise and not step.operation.startswith("pull")
 
         prelude = list({step.target: step for step in (*value, *gradients) if is_hoisted(step)}.values())
@@ -121,7 +121,7 @@ class _Allocator:
         self._write(_fused([step for step in gradients if not is_hoisted(step)], ()), self.result.gradients)
         return self.result
 
-    def _write(self, steps: Sequence[Step], lines: list[tuple[Any, ...]]) -> None:
+    def _write(self, steps: Sequence[Assignment], lines: list[tuple[Any, ...]]) -> None:
         registers, last_read = self.result.registers, {source: step for step in steps for source in step.inputs}
         for step in steps:
             inputs = [self._place(source) for source in step.inputs]

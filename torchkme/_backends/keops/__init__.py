@@ -92,7 +92,7 @@ def _add_gradients(term: Term, operands: Sequence[Tensor], gradients: dict[int, 
 def _sweep(
     term: Term, operands: Sequence[Tensor], wanted: Sequence[int], dtype: torch.dtype, right: Expression | None = None
 ) -> tuple[Tensor, list[tuple[tuple, Tensor]]]:
-    """The row sums of the bare term (times ``right``), and of its gradients, each with its (side, slot, width)."""
+    """The unscaled row sums of a term (times ``right``) and of its gradients, each with its (side, slot, width)."""
     points = operands[term.factors[0].x]
     batch, (n, m) = points.shape[:-2], term_shape(term, operands)
     factors = with_variables(term.factors, operands, len(batch))

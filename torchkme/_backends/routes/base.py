@@ -19,7 +19,7 @@ MOST_NUMBERS = 2**23
 
 
 @dataclass(frozen=True, eq=False)
-class Job:
+class Request:
     """What one call asks of a route. The field of a source is ``F(x) = sum_j b_j R(x, y_j)``."""
 
     pieces: Sequence[Piece]
@@ -50,8 +50,8 @@ class Route(ABC):
     cost = math.inf
     numbers_per_column = 1  # that a source's field holds
 
-    def __init__(self, operands: Operands, job: Job, budget: float) -> None:
-        self.operands, self.job = operands, job
+    def __init__(self, operands: Operands, request: Request, budget: float) -> None:
+        self.operands, self.request = operands, request
 
     @abstractmethod
     def load(self, sources: Sequence[Cloud]) -> None:

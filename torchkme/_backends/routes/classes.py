@@ -5,20 +5,20 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from torchkme._backends.routes import costs
-from torchkme._backends.routes.base import Job, Route
+from torchkme._backends.routes.base import Request, Route
 from torchkme._backends.routes.operands import Array, Operands
 from torchkme._backends.routes.pieces import Cloud
 
 
 class ClassTotals(Route):
-    def __init__(self, operands: Operands, job: Job, budget: float) -> None:
-        super().__init__(operands, job, budget)
-        if not job.radials:
+    def __init__(self, operands: Operands, request: Request, budget: float) -> None:
+        super().__init__(operands, request, budget)
+        if not request.radials:
             entries = sum(
-                operands.rows(cloud.anchor) * operands.columns(cloud) for cloud in (*job.sources, *job.targets)
+                operands.rows(cloud.anchor) * operands.columns(cloud) for cloud in (*request.sources, *request.targets)
             )
-            labelled = sum(operands.rows(site.anchor) for site in job.sites if site.labels)
-            self.cost = costs.class_totals(operands.batch * entries * job.columns, operands.batch * labelled)
+            labelled = sum(operands.rows(site.anchor) for site in request.sites if site.labels)
+            self.cost = costs.class_totals(operands.batch * entries * request.columns, operands.batch * labelled)
 
     def load(self, sources: Sequence[Cloud]) -> None:
         self.totals = {source: self._totals(source) for source in sources}

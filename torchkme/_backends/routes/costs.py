@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from torchkme._backends import profiles
-from torchkme._backends.routes.base import Job
+from torchkme._backends.routes.base import Request
 from torchkme._backends.routes.operands import Operands
 from torchkme._backends.terms import Term
 
@@ -71,14 +71,16 @@ def _point(axes: int, order: int) -> tuple[float, float]:
     return (1 + order * axes / 4) * (axes > 1), (1.2 + order**axes / 24) * _slowness()
 
 
-def grid_points(operands: Operands, job: Job, axes: int, order: int) -> float:
+def grid_points(operands: Operands, request: Request, axes: int, order: int) -> float:
     placing, moving = _point(axes, order)
     work = 0.0
-    for cloud in (*job.sources, *job.targets):
-        work += operands.rows(cloud.points[0]) * (placing + moving * operands.columns(cloud) * job.columns)
+    for cloud in (*request.sources, *request.targets):
+        work += operands.rows(cloud.points[0]) * (placing + moving * operands.columns(cloud) * request.columns)
     fixed = _GRID_CALLS[axes - 1]
-    if axes > 1 and any(profiles.decode(radial.profile).family != "exp" for radial in job.radials):
-        fixed += len(job.sources) * fft(100.0 ** max(map(operands.width, job.sources[0].points)))  # its least padding
+    if axes > 1 and any(profiles.decode(radial.profile).family != "exp" for radial in request.radials):
+        fixed += len(request.sources) * fft(
+            100.0 ** max(map(operands.width, request.sources[0].points))
+        )  # its least padding
     return fixed + _threaded(operands.batch * work)
 
 
@@ -101,12 +103,12 @@ def tails(points: int) -> float:
     return 6e5 + 20 * points
 
 
-def grid_outliers(operands: Operands, job: Job, outside: Mapping[tuple[int, ...], int]) -> float:
-    total, texts = 0.0, [radial.profile for radial in job.radials]
-    for piece in job.pieces:
+def grid_outliers(operands: Operands, request: Request, outside: Mapping[tuple[int, ...], int]) -> float:
+    total, texts = 0.0, [radial.profile for radial in request.radials]
+    for piece in request.pieces:
         left, right = piece.left.points, piece.right.points
-        width = sum(map(operands.width, left)) + operands.columns(piece.right) * job.columns
+        width = sum(map(operands.width, left)) + operands.columns(piece.right) * request.columns
         for far, other in ((outside[left], right), (outside[right], left)):
-            pairs = (far + 48 * (far > 0)) * operands.rows(other[0]) * (2 if job.has_slopes else 1)
+            pairs = (far + 48 * (far > 0)) * operands.rows(other[0]) * (2 if request.has_slopes else 1)
             total += _pairs(pairs, texts, width, True, operands.is_double or operands.bundle.cancels)
     return total

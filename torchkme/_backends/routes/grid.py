@@ -14,7 +14,7 @@ import torch
 
 from torchkme._backends import profiles
 from torchkme._backends.routes import costs
-from torchkme._backends.routes.base import MOST_NUMBERS, Job, Route, value_at_zero
+from torchkme._backends.routes.base import MOST_NUMBERS, Request, Route, value_at_zero
 from torchkme._backends.routes.convolution import convolution_for, is_smooth, length_of, widest_spacing
 from torchkme._backends.routes.layout import Tails, cells_of, occupied_cells
 from torchkme._backends.routes.operands import Array, Operands, joined
@@ -29,30 +29,30 @@ _FAINT = 1e-9
 class Grid(Route):
     point_cost = math.inf  # the part of the cost that no layout can avoid
 
-    def __init__(self, operands: Operands, job: Job, budget: float) -> None:
-        super().__init__(operands, job, budget)
-        self.sites = list(dict.fromkeys([site.points for site in job.sites]))
+    def __init__(self, operands: Operands, request: Request, budget: float) -> None:
+        super().__init__(operands, request, budget)
+        self.sites = list(dict.fromkeys([site.points for site in request.sites]))
         self.order, widths = 16 if operands.is_double else 8, [operands.width(slot) for slot in self.sites[0]]
-        self.profiles = [profiles.decode(radial.profile) for radial in job.radials]
+        self.profiles = [profiles.decode(radial.profile) for radial in request.radials]
         if not 0 < sum(widths) <= MOST_AXES or not all(map(is_smooth, self.profiles)):
             return
         if any(list(map(operands.width, site)) != widths for site in self.sites):
             return
         ends = [0, *accumulate(widths)]
         self.axes = [slice(*ends[index : index + 2]) for index in range(len(widths))]
-        self.point_cost = costs.grid_points(operands, job, ends[-1], self.order)
+        self.point_cost = costs.grid_points(operands, request, ends[-1], self.order)
         if self.point_cost < (1 - costs.SEARCH_SHARE) * budget:
             self.cost = self._lay_out(widths, budget)
 
     # Choosing the grid.
 
     def _lay_out(self, widths: Sequence[int], budget: float) -> float:
-        operands, radials = self.operands, self.job.radials
+        operands, radials = self.operands, self.request.radials
         self.roots = joined([np.sqrt(operands.metric(r)) * np.ones(w) for r, w in zip(radials, widths, strict=True)], 1)
         if not 0 < self.roots.min() <= self.roots.max() < math.inf:
             return math.inf
         self.widest, self.lengths = _scales_of(radials, tuple(widths), self.order)
-        self.class_count = operands.class_count(self.job.sources[0])
+        self.class_count = operands.class_count(self.request.sources[0])
         self.far: dict[tuple[int, ...], Array] = {}
         low, high = _union([operands.bounds(site) for site in self.sites])
         cost = self._cover(low, high)
@@ -74,22 +74,22 @@ class Grid(Route):
         self.nodes = tuple([int(extent) + 1 + self.order for extent in extents])
         self.convolutions = [
             convolution_for(radial.profile, self.order, tuple(self.spacings[axes].tolist()), self.nodes[axes])
-            for radial, axes in zip(self.job.radials[::-1], self.axes[::-1], strict=True)
+            for radial, axes in zip(self.request.radials[::-1], self.axes[::-1], strict=True)
         ]
         size = self.operands.batch * self.class_count * math.prod(self.nodes)
         self.numbers_per_column = math.ceil(size * max(convolution.growth for convolution in self.convolutions))
-        columns = list(map(self.operands.columns, self.job.sources))
+        columns = list(map(self.operands.columns, self.request.sources))
         if max(size * sum(columns), self.numbers_per_column * max(columns)) > MOST_NUMBERS:
             return math.inf
         per_node = sum(convolution.cost_per_node for convolution in self.convolutions)
-        return costs.grid_nodes(size * sum(columns) * self.job.columns, per_node)
+        return costs.grid_nodes(size * sum(columns) * self.request.columns, per_node)
 
     def _spacings(self, extents: Array) -> Array:
         """For the extent of each axis, in its widest spacing."""
         self.is_close = extents < 2  # then the slopes are small, and need a finer grid
         spacings = np.where(self.is_close, self.widest / 4, self.widest)
-        for radial, axes in zip(self.job.radials, self.axes, strict=True):
-            if radial.metric in self.job.metrics:  # that gradient multiplies the slopes' errors by the positions
+        for radial, axes in zip(self.request.radials, self.axes, strict=True):
+            if radial.metric in self.request.metrics:  # that gradient multiplies the slopes' errors by the positions
                 spacings[axes] /= 2 ** (np.ceil(np.log2(np.maximum(extents[axes] / 8, 1))) / (self.order - 1))
         return spacings
 
@@ -100,7 +100,7 @@ class Grid(Route):
         middle, scale = sample[len(sample) // 2], self.roots[0] / self.widest
         tails, least, best = Tails(sites, middle, scale), budget, None
         for level, radius, outside in tails.boxes():
-            swept = costs.grid_outliers(operands, self.job, outside)
+            swept = costs.grid_outliers(operands, self.request, outside)
             if swept >= least:
                 break
             box = np.fmax(low, middle - radius / scale)[None], np.fmin(high, middle + radius / scale)[None]
@@ -119,11 +119,11 @@ class Grid(Route):
 
         Values need some pair within a length or so. Slopes need such pairs that do not coincide.
         """
-        job, operands = self.job, self.operands
-        if all(piece.left.points != piece.right.points for piece in job.pieces):
+        request, operands = self.request, self.operands
+        if all(piece.left.points != piece.right.points for piece in request.pieces):
             sides = [
-                sorted({piece.left.points for piece in job.pieces}),
-                sorted({piece.right.points for piece in job.pieces}),
+                sorted({piece.left.points for piece in request.pieces}),
+                sorted({piece.right.points for piece in request.pieces}),
             ]
             for rows in (operands.sample, operands.points):
                 left, right = [joined(list(map(rows, sites)), 1) for sites in sides]
@@ -135,7 +135,7 @@ class Grid(Route):
         edges = np.array([[3.0] * len(self.is_close), [3e-4 if is_close else 0.03 for is_close in self.is_close]])
         scales = self.roots / (edges * self.lengths)[:, None]
         for index, axes in enumerate(self.axes):
-            if any(slopes[index] for slopes in job.targets.values()):
+            if any(slopes[index] for slopes in request.targets.values()):
                 for rows in (operands.sample, operands.points):
                     coarse, fine = occupied_cells(joined(list(map(rows, self.sites)), 1)[..., axes], scales[..., axes])
                     if fine > 1.05 * coarse:
@@ -185,11 +185,12 @@ class Grid(Route):
         if weights is not None or target.site != source.site:  # or each row holds its own diagonal entry
             mass = self.operands.rows(source.points[0]) if weights is None else weights.sum((1, 2))
             faint = (
-                np.einsum("bnc->bn", values) < (_FAINT * value_at_zero(self.job.radials) * mass * abs(share))[:, None]
+                np.einsum("bnc->bn", values)
+                < (_FAINT * value_at_zero(self.request.radials) * mass * abs(share))[:, None]
             )
             for problem in np.flatnonzero(faint.any(1)).tolist():
                 present = slice(None) if weights is None else weights[problem % len(weights)].any(1)
-                exact = pairwise(self.operands, self.job.radials, problem, target, faint[problem], source, present)
+                exact = pairwise(self.operands, self.request.radials, problem, target, faint[problem], source, present)
                 values[problem, faint[problem]] = exact.values * abs(share[problem % len(share)])
         values *= np.sign(share)[:, None, None]
         return values
@@ -205,13 +206,13 @@ class Grid(Route):
 
     def _swept(self, target: Cloud, source: Cloud) -> Sums:
         """The share of a field that comes from pairs with a point off the grid."""
-        key, operands, slopes = (target, source), self.operands, any(self.job.targets.get(target, ()))
+        key, operands, slopes = (target, source), self.operands, any(self.request.targets.get(target, ()))
         if key not in self.swept:
             far_rows, far_columns = [
                 self.far.get(cloud.points, np.zeros(operands.rows(cloud.points[0]), bool)) for cloud in (target, source)
             ]
-            sums = pairwise(operands, self.job.radials, 0, target, slice(None), source, far_columns, slopes)
-            rest = pairwise(operands, self.job.radials, 0, target, far_rows, source, ~far_columns, slopes)
+            sums = pairwise(operands, self.request.radials, 0, target, slice(None), source, far_columns, slopes)
+            rest = pairwise(operands, self.request.radials, 0, target, far_rows, source, ~far_columns, slopes)
             for whole, part in zip(sums, rest, strict=True):
                 if whole is not None:
                     whole[far_rows] += part

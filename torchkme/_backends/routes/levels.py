@@ -8,7 +8,7 @@ import numpy as np
 
 from torchkme._backends import profiles
 from torchkme._backends.routes import costs
-from torchkme._backends.routes.base import Job, Route
+from torchkme._backends.routes.base import Request, Route
 from torchkme._backends.routes.grid import Grid
 from torchkme._backends.routes.operands import Array, Operands
 from torchkme._backends.routes.pieces import Cloud
@@ -16,26 +16,30 @@ from torchkme._backends.routes.pieces import Cloud
 _SPAN = 5  # of the rates on the finest grid, which is a little over an octave of bandwidths
 
 
-def cheapest_grids(operands: Operands, job: Job, budget: float) -> Route:
+def cheapest_grids(operands: Operands, request: Request, budget: float) -> Route:
     """One grid, unless its nodes cost more than going over the points again would."""
-    whole = Grid(operands, job, budget)
-    if whole.point_cost >= 2 * costs.SEARCH_SHARE * budget or whole.cost < 2 * whole.point_cost or len(job.radials) > 1:
+    whole = Grid(operands, request, budget)
+    if (
+        whole.point_cost >= 2 * costs.SEARCH_SHARE * budget
+        or whole.cost < 2 * whole.point_cost
+        or len(request.radials) > 1
+    ):
         return whole
-    if not (parts := _narrow_and_wide(job.radials[0].profile)):
+    if not (parts := _narrow_and_wide(request.radials[0].profile)):
         return whole
     budget = min(budget, whole.cost)
-    narrow = Grid(operands, _with_profile(job, parts[0]), budget - whole.point_cost)
+    narrow = Grid(operands, _with_profile(request, parts[0]), budget - whole.point_cost)
     if not narrow.cost < budget:
         return whole
-    levels = Levels(narrow, cheapest_grids(operands, _with_profile(job, parts[1]), budget - narrow.cost), job)
+    levels = Levels(narrow, cheapest_grids(operands, _with_profile(request, parts[1]), budget - narrow.cost), request)
     return levels if levels.cost < whole.cost else whole
 
 
 class Levels(Route):
     """The sum of the fields of two routes."""
 
-    def __init__(self, narrow: Route, wide: Route, job: Job) -> None:
-        self.operands, self.job, self.parts = narrow.operands, job, (narrow, wide)
+    def __init__(self, narrow: Route, wide: Route, request: Request) -> None:
+        self.operands, self.request, self.parts = narrow.operands, request, (narrow, wide)
         self.cost = narrow.cost + wide.cost
         self.numbers_per_column = narrow.numbers_per_column + wide.numbers_per_column
 
@@ -67,6 +71,6 @@ def _narrow_and_wide(text: str) -> tuple[str, ...]:
     return tuple([profiles.Profile(*profile[:3], *zip(*part, strict=True)).encode() for part in parts])
 
 
-def _with_profile(job: Job, profile: str) -> Job:
-    radials = (job.radials[0]._replace(profile=profile),)
-    return replace(job, pieces=[piece._replace(radials=radials) for piece in job.pieces])
+def _with_profile(request: Request, profile: str) -> Request:
+    radials = (request.radials[0]._replace(profile=profile),)
+    return replace(request, pieces=[piece._replace(radials=radials) for piece in request.pieces])

@@ -7,22 +7,24 @@ from typing import Any
 import numpy as np
 
 from torchkme._backends.routes import costs
-from torchkme._backends.routes.base import MOST_NUMBERS, Job, Route, summed, value_at_zero
+from torchkme._backends.routes.base import MOST_NUMBERS, Request, Route, summed, value_at_zero
 from torchkme._backends.routes.classes import ClassTotals
 from torchkme._backends.routes.levels import cheapest_grids
 from torchkme._backends.routes.operands import Array, Operands
 from torchkme._backends.routes.pieces import Bundle, Cloud, Piece, Radial, clouds_of
 from torchkme._backends.routes.sorting import Sorted
 
-ROUTES: tuple[Callable[[Operands, Job, float], Route], ...] = (ClassTotals, Sorted, cheapest_grids)
+ROUTES: tuple[Callable[[Operands, Request, float], Route], ...] = (ClassTotals, Sorted, cheapest_grids)
 
 
 def product(operands: Operands, vectors: Array | None, is_half: bool) -> Array | None:
     """The (batch, n, c) product with (batch, m, c) vectors, or with ones; or half of it, which is half a sweep."""
     columns = 1 if vectors is None else vectors.shape[2]
-    jobs = _product_jobs(operands.bundle, columns)
+    requests = _product_requests(operands.bundle, columns)
     routes = (
-        cheapest_routes(operands, jobs, False, columns // 2 if is_half else columns) if _is_narrow(operands) else None
+        cheapest_routes(operands, requests, False, columns // 2 if is_half else columns)
+        if _is_narrow(operands)
+        else None
     )
     if routes is None:
         return None
@@ -33,25 +35,27 @@ def product(operands: Operands, vectors: Array | None, is_half: bool) -> Array |
     for block in _blocks(operands, routes, vectors):
         parts = []
         for route in routes:
-            route.load([source.times(block) for source in route.job.sources])
-            parts += [_piece_product(route, piece, piece.right.times(block), gain) for piece in route.job.pieces]
+            route.load([source.times(block) for source in route.request.sources])
+            parts += [_piece_product(route, piece, piece.right.times(block), gain) for piece in route.request.pieces]
         blocks.append(sum(parts[1:], parts[0]))
     return np.concatenate(blocks, 2) if len(blocks) > 1 else blocks[0]
 
 
 def is_far_cheaper(operands: Operands) -> bool:
     """Whether a product with one column would take a route, at a small part of the sweep's cost."""
-    routes = cheapest_routes(operands, _product_jobs(operands.bundle, 1), False, 1) if _is_narrow(operands) else None
+    routes = (
+        cheapest_routes(operands, _product_requests(operands.bundle, 1), False, 1) if _is_narrow(operands) else None
+    )
     sweep = sum(costs.sweep(operands, term, False, 1) for term in operands.bundle.terms)
     return routes is not None and 100 * sum(route.cost for route in routes) < sweep
 
 
 def form(operands: Operands, wanted: tuple[int, ...]) -> dict[int | None, Array] | None:
     """The (batch,) value under None, and the gradient in each wanted slot that has one."""
-    jobs = _form_jobs(operands.bundle, wanted)
-    if any(radial.metric in wanted for job in jobs for radial in job.radials):
+    requests = _form_requests(operands.bundle, wanted)
+    if any(radial.metric in wanted for request in requests for radial in request.radials):
         operands.dtype = np.float64  # as the slopes cancel in that gradient
-    routes = cheapest_routes(operands, jobs, bool(wanted), 0)
+    routes = cheapest_routes(operands, requests, bool(wanted), 0)
     if routes is None:
         return None
     results = _Results(operands, wanted)
@@ -61,25 +65,25 @@ def form(operands: Operands, wanted: tuple[int, ...]) -> dict[int | None, Array]
 
 
 @lru_cache(maxsize=1024)
-def _product_jobs(bundle: Bundle, columns: int) -> list[Job]:
-    jobs = []
+def _product_requests(bundle: Bundle, columns: int) -> list[Request]:
+    requests = []
     for pieces in bundle.groups:
         targets = {piece.left.site: [False] * len(piece.radials) for piece in pieces}
-        jobs.append(Job(pieces, list(dict.fromkeys([piece.right for piece in pieces])), targets, columns))
-    return jobs
+        requests.append(Request(pieces, list(dict.fromkeys([piece.right for piece in pieces])), targets, columns))
+    return requests
 
 
 @lru_cache(maxsize=1024)
-def _form_jobs(bundle: Bundle, wanted: tuple[int, ...]) -> list[Job]:
-    jobs = []
+def _form_requests(bundle: Bundle, wanted: tuple[int, ...]) -> list[Request]:
+    requests = []
     for pieces in bundle.groups:
         targets, radials, clouds = {}, pieces[0].radials, clouds_of(pieces)
         for cloud in clouds:
             slopes = [slot in wanted or own.metric in wanted for slot, own in zip(cloud.points, radials, strict=True)]
             if any(slopes) or any(slot in wanted for slot in cloud.weights):
                 targets[cloud] = slopes
-        jobs.append(Job(pieces, clouds, targets, metrics=wanted))
-    return jobs
+        requests.append(Request(pieces, clouds, targets, metrics=wanted))
+    return requests
 
 
 def _is_narrow(operands: Operands, most: int = 0) -> bool:
@@ -87,14 +91,16 @@ def _is_narrow(operands: Operands, most: int = 0) -> bool:
     return all(sum(operands.width(slot) > 1 for slot in cloud.weights) <= most for cloud in operands.bundle.clouds)
 
 
-def cheapest_routes(operands: Operands, jobs: Sequence[Job], gradients: bool, columns: int) -> list[Route] | None:
-    """The cheapest route for each job, if together they cost less than the sweep."""
+def cheapest_routes(
+    operands: Operands, requests: Sequence[Request], gradients: bool, columns: int
+) -> list[Route] | None:
+    """The cheapest route for each request, if together they cost less than the sweep."""
     terms = operands.bundle.terms
     if not _is_narrow(operands, 1) or not all(array.size for array in operands.arrays):
         return None
     budget, routes = sum(costs.sweep(operands, term, gradients, columns) for term in terms), []
-    for job in jobs:
-        route = min([make(operands, job, budget) for make in ROUTES], key=lambda route: route.cost)
+    for request in requests:
+        route = min([make(operands, request, budget) for make in ROUTES], key=lambda route: route.cost)
         if not route.cost < budget:
             return None
         budget -= route.cost
@@ -108,7 +114,7 @@ def _blocks(operands: Operands, routes: Sequence[Route], vectors: Array | None) 
     if vectors is None:
         yield Cloud()
         return
-    step = max(1, MOST_NUMBERS // sum(route.numbers_per_column * len(route.job.sources) for route in routes))
+    step = max(1, MOST_NUMBERS // sum(route.numbers_per_column * len(route.request.sources) for route in routes))
     for start in range(0, vectors.shape[2], step):
         operands.arrays.append(vectors[..., start : start + step])
         yield Cloud(weights=(len(operands.arrays) - 1,))
@@ -148,10 +154,10 @@ class _Results:
         self.slopes: dict[tuple[int, Radial], Array] = {}  # by the slot of the points, and their factor
 
     def add(self, route: Route) -> None:
-        operands, job = self.operands, route.job
-        route.load(job.sources)
-        shares: dict[Cloud, dict[Cloud, Array]] = {cloud: {} for cloud in job.sources}
-        for piece in job.pieces:
+        operands, request = self.operands, route.request
+        route.load(request.sources)
+        shares: dict[Cloud, dict[Cloud, Array]] = {cloud: {} for cloud in request.sources}
+        for piece in request.pieces:
             term, total = piece.term, _piece_total(route, piece).sum(1)
             multiplier = operands.multiplier(term)
             _add(self.sums, None, total * multiplier)
@@ -161,13 +167,13 @@ class _Results:
                 _add(shares[own], other, piece.sign * multiplier)
                 if term.pairs == "distinct" and any(slot in self.wanted for slot in own.weights):
                     self._add_to_weights(own, _diagonal_field(operands, piece, other, -piece.sign * multiplier))
-        for target, sloped in job.targets.items():
+        for target, sloped in request.targets.items():
             has_weights = any(slot in self.wanted for slot in target.weights)
             values, slopes = route.read(target, shares[target], has_weights, any(sloped))
             if values is not None:
                 self._add_to_weights(target, values)
             start = 0
-            for slot, radial, is_wanted in zip(target.points, job.radials, sloped, strict=True):
+            for slot, radial, is_wanted in zip(target.points, request.radials, sloped, strict=True):
                 if slopes is not None and is_wanted:
                     _add(self.slopes, (slot, radial), slopes[..., start : start + operands.width(slot)])
                 start += operands.width(slot)

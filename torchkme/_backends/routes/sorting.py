@@ -9,7 +9,7 @@ import numpy as np
 
 from torchkme._backends import profiles
 from torchkme._backends.routes import costs
-from torchkme._backends.routes.base import MOST_NUMBERS, Job, Route
+from torchkme._backends.routes.base import MOST_NUMBERS, Request, Route
 from torchkme._backends.routes.operands import Array, Operands, joined
 from torchkme._backends.routes.pieces import Cloud
 
@@ -19,22 +19,24 @@ Component = tuple[tuple[float, ...], float, bool]  # as csrc/sorted.h's LineComp
 class Sorted(Route):
     """All sites are pooled and sorted once. A source is a row of weights that is 0 on the other sites."""
 
-    def __init__(self, operands: Operands, job: Job, budget: float) -> None:
-        super().__init__(operands, job, budget)
-        self.sites, self.components = job.sites, [_components(radial.profile) for radial in job.radials]
-        if not job.radials or not all(self.components):
+    def __init__(self, operands: Operands, request: Request, budget: float) -> None:
+        super().__init__(operands, request, budget)
+        self.sites, self.components = request.sites, [_components(radial.profile) for radial in request.radials]
+        if not request.radials or not all(self.components):
             return
         if any(operands.width(slot) > 1 for site in self.sites for slot in site.points):
             return
         is_energy = all(len(parts) == 1 and not parts[0][2] for parts in self.components)
-        if len(job.radials) > 1 and not (len(job.radials) == 2 and is_energy and not self.sites[0].labels):
+        if len(request.radials) > 1 and not (len(request.radials) == 2 and is_energy and not self.sites[0].labels):
             return
         ends = [0, *accumulate(operands.rows(site.points[0]) for site in self.sites)]
         self.spans = {site: slice(*ends[index : index + 2]) for index, site in enumerate(self.sites)}
-        self.numbers_per_column, columns = operands.batch * ends[-1], sum(map(operands.columns, job.sources))
+        self.numbers_per_column, columns = operands.batch * ends[-1], sum(map(operands.columns, request.sources))
         if columns <= 4 or columns * self.numbers_per_column <= MOST_NUMBERS:  # a few are no more than the input
             labelled = bool(self.sites[0].labels)
-            self.cost = costs.sorted_sums(operands.batch, ends[-1], columns * job.columns, self.components, labelled)
+            self.cost = costs.sorted_sums(
+                operands.batch, ends[-1], columns * request.columns, self.components, labelled
+            )
 
     def load(self, sources: Sequence[Cloud]) -> None:
         operands, ends = self.operands, [0, *accumulate(map(self.operands.columns, sources))]
@@ -44,16 +46,16 @@ class Sorted(Route):
         weights = np.zeros((batch, ends[-1], self.numbers_per_column // operands.batch))
         for source, own in zip(sources, given, strict=True):
             weights[:, self.rows[source], self.spans[source.site]] = 1 if own is None else own.swapaxes(1, 2)
-        scales = [np.sqrt(operands.metric(radial)) for radial in self.job.radials]
+        scales = [np.sqrt(operands.metric(radial)) for radial in self.request.radials]
         if len(scales) == 1:
             self.gain = np.ones(1)
             arguments: tuple[object, ...] = (self.components[0], *self._ordered[0], scales[0], self._classes, weights)
-            self.fields = operands.core.line_sums(operands.batch, *arguments, self.job.has_slopes)
+            self.fields = operands.core.line_sums(operands.batch, *arguments, self.request.has_slopes)
         else:
             slopes = [polynomial[1] * rate for ((polynomial, rate, _),) in self.components]
             self.gain = math.prod(slopes) * (scales[0] * scales[1])[:, 0]
             arguments = (*self._ordered[0], *self._ordered[1], weights)
-            self.fields = operands.core.plane_sums(operands.batch, *arguments, self.job.has_slopes)
+            self.fields = operands.core.plane_sums(operands.batch, *arguments, self.request.has_slopes)
 
     def read(
         self, target: Cloud, shares: Mapping[Cloud, Array], values: bool, slopes: bool
@@ -81,7 +83,7 @@ class Sorted(Route):
     def _ordered(self) -> list[tuple[Array, Array]]:
         """For each variable, the pooled (batch, n) positions and their order."""
         results = []
-        for index in range(len(self.job.radials)):
+        for index in range(len(self.request.radials)):
             positions, order = self.operands.in_order(tuple([site.points[index] for site in self.sites]))
             if self._classes is not None:
                 order = np.broadcast_to(order, (max(len(order), len(self._classes)), order.shape[1]))

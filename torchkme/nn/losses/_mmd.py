@@ -44,11 +44,11 @@ class Reference(State):
 
     def forward(self, x: ArrayLike, x_weights: ArrayLike | None, unbiased: bool, reducer: Reducer) -> Tensor:
         kernel, names = self.kernel, ("x", "the reference")
-        x, nonnegative = kernel.ordered(x, "x", 1 + unbiased), kernel.is_conditionally_positive and not unbiased
+        x, nonnegative = kernel.ordered(x, "x", 2 if unbiased else 1), kernel.is_conditionally_positive and not unbiased
         if self.example is not None:
             kernel, x = without_encoders(kernel, as_comparable(x, self.example, names)[0])
         x, atoms = as_comparable(x, self.atoms, names)
-        given = None if x_weights is None else as_weights(x_weights, x, "x_weights", 1 + unbiased)
+        given = None if x_weights is None else as_weights(x_weights, x, "x_weights", 2 if unbiased else 1)
         Kxx, Kxy, _ = kernel.grams(x, atoms, None, reducer)
         own = self.unbiased_term if unbiased else self.biased_term
         p, weights, dtype = given and given.probabilities, self.weights, Kxx.dtype

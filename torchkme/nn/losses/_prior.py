@@ -68,7 +68,7 @@ class GaussianPriorLoss(Stateful):
         reducer, kernel, unbiased = reducer_for(self.distributed, group), self.kernel, self.unbiased
         if self.distributed:
             (z,) = reducer.gather(z=z)
-        z = kernel.ordered(z, "z", 1 + unbiased)
+        z = kernel.ordered(z, "z", 2 if unbiased else 1)
         if self.slices is None:
             if directions is not None:
                 raise ValueError("directions were given, but slices is None. Build the loss with slices=their number.")

@@ -26,7 +26,7 @@ from torchkme.embedding.values import Observable, values_at
 from torchkme.features import (
     Atoms,
     Distribution,
-    Function,
+    KernelExpansion,
     LandmarkRegression,
     Regression,
     as_query,
@@ -149,7 +149,7 @@ def _own_copy(given: Tensor | Embedding) -> Tensor | Embedding:
     )
 
 
-def averaged(function: Function, given: Tensor | Embedding) -> Tensor:
+def averaged(function: KernelExpansion, given: Tensor | Embedding) -> Tensor:
     return function(given) if isinstance(given, Tensor) else given.expect(function)
 
 
@@ -314,7 +314,7 @@ class ConditionalMeanEmbedding(RidgeLayer[_State]):
         return torch.cat([summarise(atoms(part)) for part in queries.split(chunk)])
 
     def _distribution(self, state: _State) -> Distribution:
-        def regress(kernel: Kernel, x: Tensor, targets: Tensor, ridge: float) -> Function:
+        def regress(kernel: Kernel, x: Tensor, targets: Tensor, ridge: float) -> KernelExpansion:
             return self._regression(kernel, x, as_scalar(ridge), True, state.landmarks).fit(targets)
 
         kernel = default_kernel() if getattr(state.kernel_x, "is_default", False) else state.kernel_x

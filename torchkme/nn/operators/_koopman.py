@@ -26,7 +26,7 @@ from torchkme.nn._fitted import FittedModule, State, as_scalar, check_ridge
 from torchkme.nn.operators._koopman_pairs import Trajectories, as_pairs
 from torchkme.solvers import DENSE_ROWS, Cholesky, Nystrom, Solver, exact_solver
 
-Estimate: TypeAlias = FiniteEstimate | GramEstimate
+TransferEstimate: TypeAlias = FiniteEstimate | GramEstimate
 
 _MOST_CENTRES = 1024  # beyond so many, a dense eigenproblem is slower than Gram products
 _FACTOR_ENTRIES = 2**27
@@ -223,7 +223,7 @@ class Koopman(FittedModule[_State]):
             residual_ridge=residual_ridge,
         )
 
-    def _estimate(self, context: Any, spectral: bool = False) -> tuple[_State, Estimate]:
+    def _estimate(self, context: Any, spectral: bool = False) -> tuple[_State, TransferEstimate]:
         state = self._state(context if isinstance(context, tuple | None) else (context,))
         solver = None if isinstance(self.solver, Nystrom) else self.solver
         if context is None:
@@ -277,7 +277,7 @@ def _finite_estimate(state: _State, most: int, progress: bool | None) -> FiniteE
     return finite_estimate(state.kernel, state.pairs, state.ridge, rank, centres, progress)
 
 
-def _stored_estimate(state: _State, solver: Solver | None, progress: bool | None) -> Estimate:
+def _stored_estimate(state: _State, solver: Solver | None, progress: bool | None) -> TransferEstimate:
     if finite := _finite_estimate(state, min(_MOST_CENTRES, _FACTOR_ENTRIES // len(state.states)), progress):
         return finite
     if solver is None and state.is_start.sum() <= DENSE_ROWS:  # many solves repay a factorisation
@@ -287,7 +287,7 @@ def _stored_estimate(state: _State, solver: Solver | None, progress: bool | None
 
 
 @torch.no_grad()
-def _is_constant(state: _State, estimate: Estimate, coefficients: Tensor) -> Tensor:
+def _is_constant(state: _State, estimate: TransferEstimate, coefficients: Tensor) -> Tensor:
     """Marks the mode that stands for the constant, if there is one. The ridge pulls its eigenvalue below 1."""
     n = len(state.states)
     points = state.states[spread_rows(min(n, _CONSTANT_ROWS), n, state.states.device)]
@@ -297,7 +297,7 @@ def _is_constant(state: _State, estimate: Estimate, coefficients: Tensor) -> Ten
     return (shares == shares.max()) & (shares > (0.5 if state.kernel.is_bounded else 1 - 1e-4))
 
 
-def _eigenpairs(state: _State, estimate: Estimate, count: int) -> tuple[Tensor, Tensor]:
+def _eigenpairs(state: _State, estimate: TransferEstimate, count: int) -> tuple[Tensor, Tensor]:
     count = check_rank(count, "count", int(state.is_start.sum()))
     return state.cached(f"eigenpairs {count}", lambda: estimate.eigenpairs(count))
 

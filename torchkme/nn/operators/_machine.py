@@ -13,7 +13,7 @@ from torchkme._inputs import ArrayLike, to_widest, working_dtype
 from torchkme._progress import progress_bar
 from torchkme._state import reusable
 from torchkme.embedding import Embedding
-from torchkme.features import Function
+from torchkme.features import KernelExpansion
 from torchkme.features.tuning import choose_for_loss, is_default
 from torchkme.kernels import Kernel
 from torchkme.kernels.arguments import resolved, solvable
@@ -137,7 +137,7 @@ class KernelMachine(FittedModule[MachineState]):
         coefficients, intercept = (part.detach() for part in optimum)
         if differentiating():
             coefficients, intercept = newton.attach(coefficients, intercept)
-        function = Function(kernel, x, coefficients, intercept)
+        function = KernelExpansion(kernel, x, coefficients, intercept)
         return MachineState.of(function, coefficients.shape[1:], dtype, ridge=ridge, classes=classes)
 
     def _choose(self, x: Tensor, y: Tensor, weights: Tensor | None, stored: bool) -> tuple[Kernel, Tensor]:

@@ -11,7 +11,7 @@ from torchkme._columns import columns_of, named
 from torchkme._inputs import ArrayLike, to_widest, widest_dtype, working_dtype
 from torchkme._text import check_not_text
 from torchkme.embedding import Embedding
-from torchkme.features import Function
+from torchkme.features import KernelExpansion
 from torchkme.gram import LazyGram
 from torchkme.kernels import Kernel, RadialKernel, has_encoder
 from torchkme.kernels.arguments import with_wide_settings
@@ -33,7 +33,7 @@ class FunctionState(State):
 
     @classmethod
     def of(
-        cls: type[_Self], function: Function, shape: Sequence[int], dtype: torch.dtype, **settings: Tensor | None
+        cls: type[_Self], function: KernelExpansion, shape: Sequence[int], dtype: torch.dtype, **settings: Tensor | None
     ) -> _Self:
         """The intercept keeps the ``dtype`` of the data, which is that of the results."""
         kernel, points, coefficients, intercept = function
@@ -42,7 +42,7 @@ class FunctionState(State):
 
     def forward(self, x_new: ArrayLike) -> Tensor:
         queries = self.kernel.ordered(x_new, "x_new", 0)
-        values = Function(self.kernel, self.points, self.coefficients, self.intercept)(queries)
+        values = KernelExpansion(self.kernel, self.points, self.coefficients, self.intercept)(queries)
         return values.to(working_dtype(queries, self.intercept))
 
     def embedding(self) -> Embedding:
@@ -59,11 +59,11 @@ class ExactRegression:
         self.gram: Any = kernel(x)
         self.system = RidgeSystem(self.gram, shift, center, solver, importance)
 
-    def fit(self, targets: Tensor) -> Function:
+    def fit(self, targets: Tensor) -> KernelExpansion:
         dtype = torch.promote_types(self.gram.dtype, working_dtype(check_not_text(targets, "y")))
         precision = widest_dtype(targets.device) if self.magnifies_rounding(targets, 0) else dtype
         coefficients, intercept = self.system.fit(targets.to(precision))
-        return Function(self.kernel, self.points, coefficients, intercept.to(dtype))
+        return KernelExpansion(self.kernel, self.points, coefficients, intercept.to(dtype))
 
     def weights(self, values: Tensor, mass: Tensor) -> Tensor:
         return self.system.weights(values, mass)
