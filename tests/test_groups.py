@@ -188,3 +188,9 @@ def test_errors_name_the_argument():
             kme.mmd2(x, y, **groups)
     with pytest.raises(ValueError, match="without y"):
         kme.nn.MMDLoss().fit(y)(x, x_groups=a)
+
+
+def test_a_column_of_whole_floats_is_ambiguous():
+    x, labels = torch.randn(9, 2), torch.arange(9.0)[:, None] % 3
+    with pytest.raises(ValueError, match=r"x_groups is one column.*shape \(n,\)"):
+        kme.mmd2(x, x + 1, x_groups=labels, y_groups=labels)

@@ -101,6 +101,11 @@ def _as_groups(groups: ArrayLike | None, sample: Tensor, name: str) -> tuple[Ten
         is_whole = not table.is_floating_point() and table.dtype is not torch.bool
         if is_whole or getattr(groups, "ndim", 1) == 1:
             return table, True
+        if table.is_floating_point() and is_readable(table) and not table.frac().any() and (table != table[:1]).any():
+            raise ValueError(
+                f"{name} is one column of whole floats, which could be labels or one group's memberships. "
+                "Give labels the shape (n,), or give the memberships as weights."
+            )
     if table.dtype is not (dtype := working_dtype(table, sample)):
         table = named(check_not_text(table, name).to(dtype), columns_of(table))
     if not (is_readable(table) and table.min().item() >= 0):
