@@ -1,4 +1,5 @@
 import os
+import sys
 from contextlib import nullcontext
 from importlib.util import find_spec
 
@@ -31,6 +32,13 @@ def pytest_configure(config):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _no_compiled_code():
+    """Tests compile the same functions, and together would reach Dynamo's limit on recompiling one."""
+    if "torch._dynamo" in sys.modules:
+        torch.compiler.reset()
 
 
 @pytest.fixture

@@ -171,7 +171,6 @@ TRANSFORMS = {
 @pytest.mark.parametrize("transform", TRANSFORMS)
 def test_transforms(tiling, transform):
     ours, theirs, x = _pair_of_functions()
-    torch.compiler.reset()
     assert_close(TRANSFORMS[transform](ours, x), TRANSFORMS[transform](theirs, x))
 
 

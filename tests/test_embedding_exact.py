@@ -54,7 +54,9 @@ def test_gaussian_mixtures_match_quadrature(kernel, device):
         assert_close((batch[0] - 2 * exact).norm(), (batch[0] - 2 * twin).norm(), atol=1e-13, rtol=0)
         assert_close(exact.witness(batch[0])(z), twin.witness(batch[0])(z), atol=1e-13, rtol=0)
         for other, other_twin in pairs[2:4]:
-            assert_close(exact.inner(other), twin.inner(other_twin), atol=1e-13, rtol=0)
+            with kme.use_backend("torch"):  # which adds up the quadrature's many pairs with no error but rounding
+                expected = twin.inner(other_twin)
+            assert_close(exact.inner(other), expected, atol=1e-13, rtol=0)
 
 
 @pytest.mark.parametrize(("bandwidth", "shift"), [(1.0, 1.0), (0.3, 2.0), (4.0, 50.0)])

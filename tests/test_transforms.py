@@ -162,7 +162,6 @@ def test_grad_scaler_skips_overflow_and_then_steps(name, device):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_compiles_whole_for_any_batch_size(name):
-    torch.compiler.reset()
     ours, _ = pair(name)
     compiled = torch.compile(lambda x, y: ours(x, y), fullgraph=True, dynamic=True, backend="aot_eager")
     for n, stance in [(9, "default"), (70, "fail_on_recompile")]:
