@@ -33,7 +33,7 @@ optimiser = torch.optim.SGD([particles], lr=0.025 * octaves * count)
 snapshots, start = {}, time.perf_counter()
 for step in range(steps + 1):
     if step in (0, steps // 50 + 1, steps // 10, steps):
-        snapshots[step] = torch.histogramdd(particles.detach(), bins=len(photo), range=[0, 1, 0, 1]).hist
+        snapshots[step] = torch.histogramdd(particles.detach(), bins=len(photo), range=[0, 1, 0, 1]).hist.numpy()
     optimiser.zero_grad()
     (value := loss(particles, pixels, y_weights=brightness)).backward()
     optimiser.step()

@@ -11,7 +11,7 @@ from torchkme.features._fourier import (
     is_stationary,
     sample_frequencies,
 )
-from torchkme.features._function import KernelExpansion, Regression, as_query, cross_gram
+from torchkme.features._function import KernelExpansion, Regression, as_query, cross_gram, expanded
 from torchkme.features._landmark_regression import LandmarkRegression, fit_chunks
 from torchkme.features._low_rank_regression import LowRankRegression, thin_factor
 from torchkme.features._nystrom import NystromFeatures
@@ -43,6 +43,7 @@ __all__ = [
     "compressed_on",
     "conditional_distribution",
     "cross_gram",
+    "expanded",
     "draws",
     "finite_estimate",
     "fit_chunks",

@@ -22,9 +22,13 @@ class KernelExpansion(NamedTuple):
     intercept: Tensor
 
     def __call__(self, x: ArrayLike, name: str = "x_new") -> Tensor:
-        gram = cross_gram(self.kernel, x, self.points, name)
-        values: Tensor = gram @ self.coefficients + self.intercept
-        return values.to(torch.promote_types(gram.dtype, self.intercept.dtype))
+        return expanded(cross_gram(self.kernel, x, self.points, name), self.coefficients, self.intercept)
+
+
+def expanded(gram: LazyGram, coefficients: Tensor, intercept: Tensor) -> Tensor:
+    """An expansion's values at the rows of the matrix."""
+    values: Tensor = gram @ coefficients + intercept
+    return values.to(torch.promote_types(gram.dtype, intercept.dtype))
 
 
 def as_query(kernel: Kernel, x: ArrayLike, points: Tensor, name: str) -> Tensor:

@@ -415,9 +415,10 @@ class LazyGram:
         return self._with(algebra.restricted(self.terms, pairs))
 
     def _map(self, rows: Callable[[Tensor], Tensor], columns: Callable[[Tensor], Tensor] | None = None) -> Terms:
+        columns = rows if columns is None else columns
         return tuple(
             [
-                Term(tuple([factor.map_sides(rows, columns or rows) for factor in term.factors]), *term[1:])
+                Term(tuple([factor.map_sides(rows, columns) for factor in term.factors]), *term[1:])
                 for term in self.terms
             ]
         )

@@ -11,7 +11,7 @@ from torchkme._columns import columns_of, named
 from torchkme._inputs import ArrayLike, to_widest, widest_dtype, working_dtype
 from torchkme._text import check_not_text
 from torchkme.embedding import Embedding
-from torchkme.features import KernelExpansion
+from torchkme.features import KernelExpansion, cross_gram, expanded
 from torchkme.gram import LazyGram
 from torchkme.kernels import Kernel, RadialKernel, has_encoder
 from torchkme.kernels.arguments import with_wide_settings
@@ -42,7 +42,7 @@ class FunctionState(State):
 
     def forward(self, x_new: ArrayLike) -> Tensor:
         queries = self.kernel.ordered(x_new, "x_new", 0)
-        values = KernelExpansion(self.kernel, self.points, self.coefficients, self.intercept)(queries)
+        values = expanded(cross_gram(self.kernel, queries, self.points, "x_new"), self.coefficients, self.intercept)
         return values.to(working_dtype(queries, self.intercept))
 
     def embedding(self) -> Embedding:
