@@ -66,7 +66,9 @@ class Kernel:
         found = _INSTRUCTION.findall(self.listing)
         position = {int(address, 16): index for index, (address, *_) in enumerate(found)}
         return [
-            _Instruction(opcode, position[int(re.findall("0x[0-9a-f]+", operands)[-1], 16)], bool(predicate) or "," in operands)
+            _Instruction(
+                opcode, position[int(re.findall("0x[0-9a-f]+", operands)[-1], 16)], bool(predicate) or "," in operands
+            )
             if opcode == "BRA"
             else _Instruction(opcode)
             for _, predicate, opcode, operands in found

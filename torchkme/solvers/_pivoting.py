@@ -47,16 +47,19 @@ def pivoted_factor(
         candidates = _candidates(residual)
         known = columns[:done, candidates]
         remainder = torch.addmm(matrix[candidates, candidates].to_dense(), known.T, known, alpha=-1)
-        order, triangle = _greedy(remainder.cpu().numpy(), rank - done, max(floor, _WEAKEST_PIVOT * largest))
+        least = max(floor, _WEAKEST_PIVOT * largest)
+        # A factor that is judged by its trace alone need not rank its pivots.
+        whole = _whole(remainder[: rank - done, : rank - done], least) if enough is not None else None
+        order, triangle = whole or _greedy(remainder.cpu().numpy(), rank - done, least)
         if not order:
             break
         new, chosen = slice(done, done + len(order)), candidates[order]
         block = matrix[chosen].to_dense().addmm_(known[:, order].T, columns[:done], alpha=-1)
         # Solving from the right suits the row-major block, which is then not transposed.
         upper = torch.from_numpy(triangle).to(block.device)
-        columns[new] = torch.linalg.solve_triangular(upper, block.T, upper=True, left=False).T
+        torch.linalg.solve_triangular(upper, block.T, upper=True, left=False, out=columns[new].T)
         pivots[new], done = chosen, new.stop
-        residual.sub_(columns[new].square().sum(0)).clamp_min_(0).index_fill_(0, chosen, 0)
+        residual.sub_(torch.square(columns[new], out=block).sum(0)).clamp_min_(0).index_fill_(0, chosen, 0)
     return PivotedCholesky(columns[:done].T, pivots[:done], residual)
 
 
@@ -68,6 +71,14 @@ def _candidates(residual: Tensor) -> Tensor:
     totals = residual.cumsum(0)
     marks = torch.arange(0.5, _CANDIDATES, dtype=totals.dtype, device=totals.device) * (totals[-1] / _CANDIDATES)
     return torch.cat([residual.argmax()[None], torch.searchsorted(totals, marks)]).unique()
+
+
+def _whole(matrix: Tensor, floor: float) -> tuple[list[int], np.ndarray] | None:
+    """As :func:`_greedy` in one library call, if every pivot exceeds ``floor`` in the order given."""
+    upper, failure = torch.linalg.cholesky_ex(matrix, upper=True)
+    if failure or not upper.diagonal().min() ** 2 > floor:
+        return None
+    return list(range(len(matrix))), upper.cpu().numpy()
 
 
 def _greedy(matrix: np.ndarray, rank: int, floor: float) -> tuple[list[int], np.ndarray]:
