@@ -30,12 +30,18 @@ class PivotedCholesky(NamedTuple):
 
 @torch.no_grad()
 def pivoted_factor(
-    matrix: Matrix, diagonal: Tensor, rank: int, atol: float = 0.0, enough: Callable[[int], float] | None = None
+    matrix: Matrix,
+    diagonal: Tensor,
+    rank: int,
+    atol: float = 0.0,
+    enough: Callable[[int], float] | None = None,
+    ranked: bool = True,
 ) -> PivotedCholesky:
     """A deterministic, detached factor of a positive semi-definite matrix with this diagonal, in its dtype.
 
     It stops at ``rank`` columns, or once no entry of the remainder exceeds ``atol``, or only rounding is left, or the
-    remainder's trace is at most ``enough(columns so far)``.
+    remainder's trace is at most ``enough(columns so far)``. Unless ``ranked``, it takes strong pivots as they come,
+    which is quicker and explains a little less.
     """
     residual = diagonal.clone()
     floor = max(atol, _ROUNDING * torch.finfo(matrix.dtype).eps * residual.max().item())
@@ -48,8 +54,7 @@ def pivoted_factor(
         known = columns[:done, candidates]
         remainder = torch.addmm(matrix[candidates, candidates].to_dense(), known.T, known, alpha=-1)
         least = max(floor, _WEAKEST_PIVOT * largest)
-        # A factor that is judged by its trace alone need not rank its pivots.
-        whole = _whole(remainder[: rank - done, : rank - done], least) if enough is not None else None
+        whole = None if ranked else _whole(remainder[: rank - done, : rank - done], least)
         order, triangle = whole or _greedy(remainder.cpu().numpy(), rank - done, least)
         if not order:
             break

@@ -18,7 +18,7 @@ def low_rank_preconditioner(matrix: Matrix, shift: float, rank: int) -> Woodbury
     if rounding > 4 * shift and matrix.dtype != widest_dtype(matrix.device):
         return None
     factor, _, residual = pivoted_factor(
-        matrix, diagonal, min(rank, n), enough=lambda done: max(shift, rounding) * _enough(done, n)
+        matrix, diagonal, min(rank, n), enough=lambda done: max(shift, rounding) * _enough(done, n), ranked=False
     )
     inverse = Woodbury(factor, max(shift + float(residual.mean()), rounding), jittered=True)
     return None if inverse.is_singular else inverse
